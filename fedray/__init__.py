@@ -1,0 +1,51 @@
+"""Federated learning on Ray. Start with `fedray.run`; the classes are the bases for methods of your own."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedray.api import Run, plan, predict, resume, run, sync, warm
+    from fedray.errors import InputError, RunError
+    from fedray.methods.algorithms import Algorithm, Correction
+    from fedray.methods.compression import Compressor
+    from fedray.methods.optimisers import ServerOptimiser
+    from fedray.methods.weighting import Guided, Weighting
+    from fedray.studies.comparing import compare
+    from fedray.studies.tuning import tune
+    from fedray.timing.schedules import Schedule
+
+__all__ = [
+    "Algorithm",
+    "Compressor",
+    "Correction",
+    "Guided",
+    "InputError",
+    "Run",
+    "RunError",
+    "Schedule",
+    "ServerOptimiser",
+    "Weighting",
+    "compare",
+    "plan",
+    "predict",
+    "resume",
+    "run",
+    "sync",
+    "tune",
+    "warm",
+]
+# Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
+_HOMES = ("errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting")
+_MORE_HOMES = ("timing.schedules", "studies.comparing", "studies.tuning")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in (*_HOMES, *_MORE_HOMES):
+            if hasattr(module := importlib.import_module(f"fedray.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'fedray' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

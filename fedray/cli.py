@@ -1,0 +1,118 @@
+"""The command line."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fedray
+from fedray.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Federated learning on Ray. Settings come from a YAML file, from key=value words, or both.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Words = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value ...]", show_default=False)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+
+
+def _parsed(words: list[str] | None) -> dict[str, Any]:
+    from fedray.settings.trees import parse_overrides
+
+    return parse_overrides(words or [])
+
+
+def _file_and_overrides(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+        return words[0], _parsed(words[1:])
+    return None, _parsed(words)
+
+
+@app.command()
+def run(words: Words = None) -> None:
+    """Train one model. With no arguments: the built-in default, offline."""
+    fedray.run(*_file_and_overrides(words))
+
+
+@app.command()
+def plan(
+    words: Words = None,
+    report: Annotated[Path, typer.Option(help="Where the heat map and the timeline are drawn.")] = Path(
+        "runs/plan.html"
+    ),
+) -> None:
+    """Show the partition, who is dropped, simulated time and bytes, without training."""
+    planned = fedray.plan(*_file_and_overrides(words))
+    planned.show()
+    from fedray.reports.run import write_plan
+    from fedray.tracking.places import lasting
+
+    print(f"\nHeat map and timeline: {write_plan(planned, lasting(report))}")
+
+
+@app.command()
+def resume(folder: RunDir, words: Overrides = None) -> None:
+    """Continue a stopped run. A larger rounds= extends a finished one."""
+    fedray.resume(folder, _parsed(words))
+
+
+@app.command()
+def compare(file: Annotated[Path, typer.Argument(metavar="PLAN.yaml")], words: Overrides = None) -> None:
+    """Run methods × grid × seeds, with statistics. Run it again to finish what is missing."""
+    if failed := fedray.compare(file, _parsed(words)).failed:
+        raise RunError(f"{failed} runs failed: see the status and error columns of runs.csv.")
+
+
+@app.command()
+def tune(file: Annotated[Path, typer.Argument(metavar="STUDY.yaml")], words: Overrides = None) -> None:
+    """Search settings with Optuna. Run it again to finish what is missing."""
+    fedray.tune(file, _parsed(words))
+
+
+@app.command()
+def predict(
+    folder: RunDir, images: Annotated[Path, typer.Argument(help="An image, a folder, a CSV of paths, or an .npz.")]
+) -> None:
+    """Print class probabilities from a run's model, as CSV."""
+    from fedray.reports.tables import as_csv
+
+    sys.stdout.write(as_csv(fedray.predict(folder, images)))
+
+
+@app.command()
+def report(folder: RunDir) -> None:
+    """Draw a run's report.html, which runs inside studies and comparisons leave out."""
+    from fedray.reports.run import write_report
+    from fedray.tracking.folder import RunFolder
+
+    print(write_report(RunFolder(folder)))
+
+
+@app.command()
+def sync(folder: RunDir, words: Overrides = None) -> None:
+    """Log to MLflow whatever it lacks of a run."""
+    fedray.sync(folder, _parsed(words))
+
+
+@app.command()
+def ui(words: Words = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
+    """Serve the MLflow UI, on this machine only, for the store that runs log to."""
+    from fedray.settings import loading
+    from fedray.tracking.ui import serve
+
+    serve(loading.load(*_file_and_overrides(words)).tracking.uri, port)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="fedray")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

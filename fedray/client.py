@@ -1,0 +1,123 @@
+"""A group of jobs, from the model received to the updates decoded and scored."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fedray.errors import InputError
+from fedray.experiment import Experiment
+from fedray.messages import Order, Receipt, Reply
+from fedray.methods.algorithms import LocalWork
+from fedray.methods.tally import Claim, Tally, Update
+from fedray.methods.weighting import Candidate
+from fedray.randomness import stream
+from fedray.training import local, passes
+from fedray.training.batches import batches
+from fedray.training.determinism import seeded
+from fedray.training.feed import Feed
+from fedray.training.stack import Network
+from fedray.vectors import Vector, Weights, finite
+
+
+class Clients:
+    """Stands in for any of a run's clients. It keeps nothing from one job to the next."""
+
+    def __init__(self, experiment: Experiment, network: Network, feed: Callable[[str], Feed]) -> None:
+        self.experiment, self.settings = experiment, experiment.settings
+        self.network, self.layout, self.feed = network, network.layout, feed
+        self.population_shares = self.settings.weighting.population_shares(experiment.sizes)
+        self.zero = np.broadcast_to(np.float32(0), self.layout.size)
+
+    def work(
+        self,
+        orders: list[Order],
+        models: list[Weights],
+        memory: Vector | None,
+        summed: bool,
+        wanted: Callable[[], bool],
+    ) -> Reply:
+        """Train clients, given by falling size and at one rate, as a stack. If `summed`, updates come back as a tally."""
+        settings, reply = self.settings, Reply({}, Tally())
+        starts = [models[order.model] for order in orders]
+        works = [self._local_work(order, memory) for order in orders]
+        with seeded(stream(settings.seed, "model noise", orders[0].client, orders[0].job), self.network.device):
+            losses, uploads = self._train(orders, starts, works, wanted)
+            for order, start, work, loss, upload in zip(orders, starts, works, losses, uploads) if wanted() else ():
+                receipt = self._deliver(order, start, work, float(loss), upload)
+                if summed and receipt.update:
+                    reply.tally.add(receipt.update, self.layout, settings.weighting.size_share)
+                    receipt = replace(receipt, update=None)
+                reply.receipts[order.job] = receipt
+        return reply
+
+    def _local_work(self, order: Order, memory: Vector | None) -> LocalWork:
+        settings = self.settings
+        return LocalWork(
+            lr=settings.local.rate(order.round, settings.rounds),
+            steps=settings.local.effective_steps(int(self.experiment.sizes[order.client])),
+            client_memory=order.state[0] if settings.algorithm.remembers and order.state is not None else self.zero,
+            server_memory=self.zero if memory is None else memory,
+        )
+
+    def _train(
+        self, orders: list[Order], starts: list[Weights], works: list[LocalWork], wanted: Callable[[], bool]
+    ) -> tuple[np.ndarray, list[dict[str, Vector]]]:
+        settings, feed, measured = self.settings, self.feed("train"), {}
+        shares = [self.experiment.shares[order.client] for order in orders]
+        rank = len(self.experiment.recipe.image_shape) - 1
+
+        def rngs(purpose: str) -> list[np.random.Generator]:
+            return [stream(settings.seed, purpose, order.client, order.job) for order in orders]
+
+        if settings.algorithm.measures_sensitivity:
+            once = batches(
+                shares, rngs("sensitivity"), settings.local.model_copy(update={"epochs": 1, "steps": None}), rank
+            )
+            measured["sensitivity"] = passes.sensitivities(self.network, starts, feed, once)
+        steps = itertools.takewhile(lambda _: wanted(), batches(shares, rngs("batches"), settings.local, rank))
+        corrections = [settings.algorithm.correction(work) for work in works]
+        with self.network.stack(starts, "train") as stack:
+            losses = local.train(stack, feed, steps, settings.local, works[0].lr, corrections)
+            measured["delta"], measured["buffers"] = stack.results()
+        return losses, [dict(zip(measured, rows)) for rows in zip(*measured.values())]
+
+    def _deliver(
+        self, order: Order, start: Weights, work: LocalWork, loss: float, upload: dict[str, Vector]
+    ) -> Receipt:
+        """The client's compression, and then the server's own decoding and scoring, done where the upload is."""
+        settings, algorithm, size = self.settings, self.settings.algorithm, int(self.experiment.sizes[order.client])
+        message = np.asarray(algorithm.message(upload["delta"], work), np.float32)
+        if settings.keeps_residual and order.state is not None:
+            message = message + order.state[-1]
+        if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):
+            return Receipt(rejected=True)
+        rng = stream(settings.seed, "compression", order.client, order.job)
+        decoded = settings.compression.transmit(message, self.layout.trainable, rng)
+        state = np.empty((algorithm.remembers + settings.keeps_residual, len(message)), np.float32)
+        if algorithm.remembers:
+            np.add(work.client_memory, decoded, out=state[0])
+        if settings.keeps_residual:
+            np.subtract(message, decoded, out=state[-1])
+
+        delta = algorithm.rebuild(decoded, work)
+
+        def run_guide() -> passes.GuidePass:
+            rebuilt = Weights(start.parameters + delta, upload["buffers"])
+            return passes.guide_pass(
+                self.network, rebuilt, self.feed("guide"), getattr(settings.weighting, "batch_size", 256)
+            )
+
+        scores = np.atleast_1d(settings.weighting.score(Candidate(order.client, size, loss, delta, run_guide)))
+        if not finite(scores):
+            return Receipt(rejected=True)
+        if scores.shape not in ((1,), (1 + len(self.layout.parameters),)) or scores.min() < 0:
+            raise InputError(f"{settings.weighting.kind} gave the score {scores}. It must give a number of 0 or more.")
+        update = Update(
+            Claim(order.job, scores.astype(float).tolist(), size, work.steps),
+            {**upload, "delta": delta},
+            algorithm.scale(work),
+            float(self.population_shares[order.client]) * decoded if algorithm.remembers else None,
+        )
+        return Receipt(False, loss, state if len(state) else None, update)

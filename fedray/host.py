@@ -1,0 +1,97 @@
+"""What one client actor holds: the data, the model, and the run that it is working for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedray.client import Clients
+from fedray.data.dataset import Dataset
+from fedray.errors import contained
+from fedray.experiment import Experiment
+from fedray.messages import Blueprint, Order, Reply
+from fedray.models import building, export, lora
+from fedray.models.packing import pack
+from fedray.models.recipe import Recipe
+from fedray.training import passes
+from fedray.training.determinism import pinned
+from fedray.training.feed import Feed, resident
+from fedray.training.probe import check_layout, probe
+from fedray.training.stack import Network, named_tensors
+from fedray.vectors import Vector, Weights
+
+
+class Host:
+    """Everything here can be rebuilt from what the driver shared, so an actor may die at any moment."""
+
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self.wanted: Callable[[], bool] = lambda: True
+        self.dataset: Dataset | None = None
+        self.recipe: Recipe | None = None
+        self.clients: Clients | None = None
+
+    @property
+    def progress(self) -> int:
+        return self.clients.network.passes if self.clients else -1
+
+    def load(self, experiment: Experiment, dataset: Dataset) -> None:
+        """Turn to another run. Data and a model that the last one used too are kept."""
+        self.experiment, self.clients, self.feeds = experiment, None, dict[str, Feed]()
+        if dataset is not self.dataset:
+            self.dataset, self.stores = dataset, dict[int, Any]()
+        if experiment.recipe != self.recipe:
+            self.recipe = None
+            with contained(), pinned(experiment.settings.runtime.threads):
+                self.module, self.preprocessing = building.build(experiment.recipe)
+                if experiment.recipe.lora:
+                    self.module = lora.adapt(self.module, experiment.recipe)
+            self.recipe = experiment.recipe
+
+    def call(self, method: str, *args: Any) -> Any:
+        with contained(), pinned(self.experiment.settings.runtime.threads, self.device):
+            return getattr(self, method)(*args)
+
+    def inspect(self) -> Blueprint:
+        settings, recipe, layout = self.experiment.settings, self.experiment.recipe, self.experiment.layout
+        frozen, module = settings.lora is not None, self.module.cpu()
+        if layout is None:
+            image = self.preprocessing(torch.zeros(1, *recipe.image_shape).movedim(-1, 1)).shape[1:]
+            layout = probe(module, tuple(image), recipe.classes, frozen, settings.runtime.precision != "float32")
+            layout = replace(layout, keeps_idle=settings.local.weight_decay > 0)
+        check_layout(module, layout, frozen)
+        return Blueprint(layout, pack(named_tensors(module), layout), self.device.type)
+
+    def train(self, orders: list[Order], summed: bool, memory: Vector | None, *models: Weights) -> Reply:
+        return self._clients().work(orders, list(models), memory, summed, self.wanted)
+
+    def logits(self, split: str, rows: range, model: Weights) -> np.ndarray:
+        return passes.logits(self._clients().network, model, self._feed(split), np.array(rows))
+
+    def export(self, model: Weights) -> dict[str, bytes]:
+        assert self.experiment.layout
+        return export.files(self.module, self.experiment.recipe, self.experiment.layout, model)
+
+    def _clients(self) -> Clients:
+        if self.clients is None:
+            settings, layout = self.experiment.settings, self.experiment.layout
+            assert layout
+            mixed = settings.runtime.precision != "float32"
+            network = Network(self.module, layout, self.device, settings.lora is not None, mixed)
+            self.clients = Clients(self.experiment, network, self._feed)
+        return self.clients
+
+    def _feed(self, name: str) -> Feed:
+        if name not in self.feeds:
+            assert self.dataset
+            split = self.dataset.splits[name]
+            if name == "guide" and self.experiment.guide:
+                split, pixels = self.experiment.guide, resident(self.experiment.guide, self.device)
+            elif (pixels := self.stores.get(id(split.store))) is None:  # type: ignore[assignment]
+                pixels = self.stores[id(split.store)] = resident(split, self.device)
+            if name == "train":
+                split = replace(split, labels=self.experiment.labels)
+            self.feeds[name] = Feed(split, pixels, self.preprocessing, self.device)
+        return self.feeds[name]

@@ -1,0 +1,1 @@
+"""The arithmetic of federated methods, on NumPy vectors."""

@@ -1,0 +1,158 @@
+"""What is added to the local gradient, and the state behind it."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from fedray.parts import Choice, Part, Probability
+from fedray.vectors import Vector
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Local training adds `pull * (w - x) + offset` to the gradient, where `x` is the downloaded model."""
+
+    pull: float = 0.0
+    offset: Vector | None = None
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """What an algorithm may know of one job. The memories are zero unless the algorithm `remembers`."""
+
+    lr: float
+    steps: float
+    """The number of local steps, each counted by how far momentum carries it."""
+    client_memory: Vector
+    """The sum of this client's accepted messages, as the server decoded them."""
+    server_memory: Vector
+    """The mean of all clients' memories."""
+
+
+@dataclass(frozen=True)
+class Combined:
+    """The accepted updates of one server step."""
+
+    delta: Vector
+    """Their weighted mean."""
+    steps: Vector
+    """The weighted mean of their `LocalWork.steps`: one number, or one for each entry."""
+    server_memory: Vector
+    sensitivity: Vector | None
+    segments: list[slice]
+    """Where each tensor lies in the vectors."""
+
+
+class Algorithm(Part):
+    """Every hook does nothing by default. Vectors hold the trainable parameters and must not be changed in place."""
+
+    remembers: ClassVar[bool] = False
+    """Keep `client_memory` and `server_memory`."""
+    downloads_memory: ClassVar[bool] = False
+    """Clients read `server_memory`, which doubles the download."""
+    corrects_compression: ClassVar[bool] = False
+    """The memory does the job of error feedback's residual."""
+    measures_sensitivity: ClassVar[bool] = False
+    needs_sgd: ClassVar[bool] = False
+    needs_rounds: ClassVar[bool] = False
+    """Unsound under the asynchronous schedules."""
+
+    def correction(self, work: LocalWork) -> Correction:
+        return Correction()
+
+    def message(self, delta: Vector, work: LocalWork) -> Vector:
+        """What the client compresses and sends for its update."""
+        return delta
+
+    def rebuild(self, message: Vector, work: LocalWork) -> Vector:
+        """The update that the server takes a decoded message to mean."""
+        return message
+
+    def scale(self, work: LocalWork) -> float:
+        """A factor on the update as it enters the weighted mean."""
+        return 1.0
+
+    def direction(self, combined: Combined) -> Vector:
+        """What the server optimiser is given."""
+        return combined.delta
+
+
+class FedAvg(Algorithm):
+    """Plain local training (McMahan et al., 2017)."""
+
+    kind: str = "fedavg"
+
+
+class FedProx(Algorithm):
+    """Pull local training back toward the global model (Li et al., 2020)."""
+
+    kind: str = "fedprox"
+    mu: NonNegativeFloat = Field(0.01, description="Strength of the pull; try 0.001 to 1.")
+
+    def correction(self, work: LocalWork) -> Correction:
+        return Correction(pull=self.mu)
+
+
+class Scaffold(Algorithm):
+    """Correct drift with control variates (Karimireddy et al., 2020), sent as one vector (Huang et al., 2023)."""
+
+    kind: str = "scaffold"
+    remembers = downloads_memory = corrects_compression = needs_sgd = needs_rounds = True
+
+    def correction(self, work: LocalWork) -> Correction:
+        return Correction(offset=work.server_memory - work.client_memory)
+
+    def message(self, delta: Vector, work: LocalWork) -> Vector:
+        return delta / -(work.steps * work.lr) - work.server_memory
+
+    def rebuild(self, message: Vector, work: LocalWork) -> Vector:
+        return (message + work.server_memory) * -(work.steps * work.lr)
+
+
+class FedDyn(Algorithm):
+    """Move each client's optimum to the global one with a dynamic regulariser (Acar et al., 2021)."""
+
+    kind: str = "feddyn"
+    alpha: PositiveFloat = Field(0.01, description="Strength of the regulariser; try 0.001 to 0.1.")
+    remembers = needs_rounds = True
+
+    def correction(self, work: LocalWork) -> Correction:
+        return Correction(pull=self.alpha, offset=self.alpha * work.client_memory)
+
+    def direction(self, combined: Combined) -> Vector:
+        return combined.delta + combined.server_memory
+
+
+class FedNova(Algorithm):
+    """Average updates per local step, so that clients with more steps do not dominate (Wang et al., 2020)."""
+
+    kind: str = "fednova"
+    needs_sgd = needs_rounds = True
+
+    def scale(self, work: LocalWork) -> float:
+        return 1 / work.steps
+
+    def direction(self, combined: Combined) -> Vector:
+        return combined.steps * combined.delta
+
+
+class Elastic(Algorithm):
+    """Move parameters less where the output is sensitive to them, and more elsewhere (Chen et al., 2023)."""
+
+    kind: str = "elastic"
+    tau: Probability = Field(0.5, description="The factor on the most sensitive entry; the least gets 1 + tau.")
+    measures_sensitivity = needs_rounds = True
+
+    def direction(self, combined: Combined) -> Vector:
+        assert combined.sensitivity is not None
+        factor = np.ones_like(combined.delta)
+        for segment in combined.segments:
+            sensitivity = combined.sensitivity[segment]
+            if (peak := sensitivity.max(initial=0)) > 0:
+                factor[segment] = 1 + self.tau - sensitivity / peak
+        return factor * combined.delta
+
+
+ALGORITHMS = Choice(Algorithm, (FedAvg, FedProx, Scaffold, FedDyn, FedNova, Elastic))

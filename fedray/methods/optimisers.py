@@ -1,0 +1,85 @@
+"""The combined update → the next model."""
+
+from abc import abstractmethod
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from fedray.parts import Choice, Decay, Part
+from fedray.vectors import Vector
+
+
+class ServerOptimiser(Part):
+    lr: PositiveFloat = Field(1.0, description="The server's learning rate.")
+
+    @abstractmethod
+    def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
+        """The model moves by `lr` times the result. `state` starts empty; assign to it to remember a vector."""
+
+
+class Sgd(ServerOptimiser):
+    """Add the combined update to the model."""
+
+    kind: str = "sgd"
+
+    def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
+        return delta
+
+
+class Momentum(ServerOptimiser):
+    """FedAvgM (Hsu et al., 2019)."""
+
+    kind: str = "momentum"
+    beta: Decay = Field(0.9, description="The share of the last step that is kept.")
+
+    def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
+        state["velocity"] = self.beta * state.get("velocity", 0) + delta
+        return state["velocity"]
+
+
+class Adaptive(ServerOptimiser):
+    """The frame of Reddi et al. (2021), without bias correction."""
+
+    lr: PositiveFloat = Field(0.01, description="The server's learning rate; try 0.001 to 0.1.")
+    beta1: Decay = Field(0.9, description="Decay of the first moment.")
+    tau: PositiveFloat = Field(1e-3, description="Added to the root of the second moment; larger is less adaptive.")
+
+    @abstractmethod
+    def second_moment(self, last: Vector, square: Vector) -> Vector: ...
+
+    def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
+        state["first"] = self.beta1 * state.get("first", 0) + (1 - self.beta1) * delta
+        state["second"] = self.second_moment(state.get("second", np.array(self.tau**2, delta.dtype)), delta**2)
+        return state["first"] / (np.sqrt(state["second"]) + self.tau)
+
+
+class Adam(Adaptive):
+    """FedAdam (Reddi et al., 2021)."""
+
+    kind: str = "adam"
+    beta2: Decay = Field(0.99, description="Decay of the second moment.")
+
+    def second_moment(self, last: Vector, square: Vector) -> Vector:
+        return self.beta2 * last + (1 - self.beta2) * square
+
+
+class Yogi(Adaptive):
+    """FedYogi (Reddi et al., 2021)."""
+
+    kind: str = "yogi"
+    beta2: Decay = Field(0.99, description="Decay of the second moment.")
+
+    def second_moment(self, last: Vector, square: Vector) -> Vector:
+        return last - (1 - self.beta2) * square * np.sign(last - square)
+
+
+class Adagrad(Adaptive):
+    """FedAdagrad (Reddi et al., 2021)."""
+
+    kind: str = "adagrad"
+
+    def second_moment(self, last: Vector, square: Vector) -> Vector:
+        return last + square
+
+
+SERVER_OPTIMISERS = Choice(ServerOptimiser, (Sgd, Momentum, Adam, Yogi, Adagrad))

@@ -1,0 +1,81 @@
+"""Weighted sums of updates. Raw scores are summed first and normalised last, so a sum can be made anywhere."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedray.models.layout import Layout
+from fedray.vectors import Vector
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One update's raw claim to a share of a step."""
+
+    job: int
+    scores: list[float]
+    """The model's score, followed by each tensor's if they have their own."""
+    size: int
+    steps: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """A decoded upload."""
+
+    claim: Claim
+    vectors: dict[str, Vector]
+    """What is averaged: `delta`, `buffers` and, for Elastic, `sensitivity`."""
+    scale: float = 1.0
+    memory_change: Vector | None = None
+
+
+def shares(claims: list[Claim], size_share: float) -> np.ndarray:
+    """A row of normalised weights for each claim, with the columns of `Claim.scores`."""
+    scores = np.array([claim.scores for claim in claims])
+    sizes = np.array([[claim.size] for claim in claims])
+    return (1 - size_share) * scores * _inverse(scores.sum(axis=0)) + size_share * sizes / sizes.sum()
+
+
+@dataclass
+class Tally:
+    """Updates on their way to one server step."""
+
+    claims: list[Claim] = field(default_factory=list)
+    sums: dict[str, Vector] = field(default_factory=dict)
+
+    def add(self, update: Update, layout: Layout, size_share: float, discount: float = 1.0) -> None:
+        self.claims.append(update.claim)
+        for name, vector in update.vectors.items():
+            scale = update.scale * discount if name == "delta" else 1.0
+            self._accumulate(name, vector * _spread(name, scale * np.array(update.claim.scores), layout))
+            if size_share:
+                self._accumulate(f"{name} by size", vector * (scale * update.claim.size))
+        if update.memory_change is not None:
+            self._accumulate("memory", update.memory_change)
+
+    def merge(self, other: "Tally") -> None:
+        self.claims += other.claims
+        for name, vector in other.sums.items():
+            self._accumulate(name, vector)
+
+    def mean(self, name: str, layout: Layout, size_share: float) -> Vector:
+        totals = np.sum([claim.scores for claim in self.claims], axis=0)
+        mean = self.sums[name] * _spread(name, (1 - size_share) * _inverse(totals), layout)
+        if size_share:
+            mean += self.sums[f"{name} by size"] * (size_share / sum(claim.size for claim in self.claims))
+        return mean
+
+    def _accumulate(self, name: str, vector: Vector) -> None:
+        if name in self.sums:
+            self.sums[name] += vector
+        else:
+            self.sums[name] = vector.copy()
+
+
+def _spread(name: str, values: np.ndarray, layout: Layout) -> Vector:
+    return layout.spread(values[:1] if name == "buffers" else values)
+
+
+def _inverse(totals: np.ndarray) -> np.ndarray:
+    return np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)

@@ -1,0 +1,1 @@
+"""The catalogue, LoRA, and a model's state as flat vectors."""

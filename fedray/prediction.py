@@ -1,0 +1,108 @@
+"""Using a trained model: with its run's own preprocessing and class names."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedray.data import folders, images, metrics, npz
+from fedray.data.assembly import value_range
+from fedray.data.dataset import Split
+from fedray.data.tables import Table
+from fedray.errors import InputError
+from fedray.models import building
+from fedray.models.recipe import Recipe
+from fedray.settings import yaml_files
+from fedray.settings.loading import validate
+from fedray.settings.sections import Model
+from fedray.tracking.folder import RunFolder
+from fedray.training.determinism import CPU
+from fedray.training.feed import Feed
+
+_PIXELS_IN_A_BATCH = 2**20
+
+
+class Predictor:
+    def __init__(self, folder: RunFolder) -> None:
+        self.about = folder.read("model.json")
+        weights = folder.path / "model.safetensors"
+        if not weights.exists():
+            raise InputError(f"{folder.path} has no model yet. Finish it with fedray resume.")
+        self.shape = tuple(self.about["image_shape"])
+        spec = validate(Model, {**yaml_files.read(folder.config)["model"], "weights": str(weights)})
+        self.module, self.preprocessing = building.build(
+            Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]))
+        )
+        self.module.eval()
+
+    def table(self, source: Any) -> pd.DataFrame:
+        """A row an image: where it came from, the predicted class, and each class's probability."""
+        if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() != ".npz":
+            paths = _image_paths(Path(source))
+            names: dict[str, Any] = {"path": list(map(str, paths))}
+            chances = np.concatenate([self._from_files(paths[i : i + 2048]) for i in range(0, len(paths), 2048)])
+        else:
+            store = npz.read_images(Path(source)) if isinstance(source, str | os.PathLike) else None
+            chances = self.predict(source) if store is None else self._from_store(store)
+            names = {"row": np.arange(len(chances))}
+        classes = np.array(self.about["classes"])
+        if self.about["multi_label"]:
+            predicted = ["; ".join(classes[row > 0.5]) for row in chances]
+        else:
+            predicted = classes[chances.argmax(axis=1)].tolist()
+        return pd.concat(
+            [pd.DataFrame({**names, "prediction": predicted}), pd.DataFrame(chances, columns=classes)], axis=1
+        )
+
+    def predict(self, pixels: Any, params: Any = None) -> np.ndarray:
+        """Class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
+        pixels = np.asarray(pixels)
+        if pixels.shape in (self.shape, self.shape[:-1]):
+            pixels = pixels[None]
+        return self._from_store(npz.channels_last(pixels, "The images"))
+
+    def _from_files(self, paths: list[Path]) -> np.ndarray:
+        def where(row: int) -> str:
+            return str(paths[row])
+
+        store = np.empty((len(paths), *self.shape), images.survey(paths, where, None)[1])
+        images.decode(paths, where, store)
+        return self._from_store(store)
+
+    def _from_store(self, store: np.ndarray | Path) -> np.ndarray:
+        whole = Split(store, np.arange(0), np.arange(0))
+        whole = replace(whole, rows=np.arange(len(whole.pixels)))
+        if not len(whole):
+            raise InputError("There are no images to predict on.")
+        own_range = value_range(whole, "Image {}".format)
+        alike = (whole.pixels.dtype == np.uint8) == (self.about["dtype"] == "uint8")
+        scale = tuple(self.about["value_range"]) if alike else own_range
+        step, logits = max(1, _PIXELS_IN_A_BATCH // int(np.prod(self.preprocessing.size)) // 4), []
+        for start in range(0, len(whole), step):
+            pixels = images.fit_all(whole.pixels, whole.rows[start : start + step], self.shape)
+            rows = np.arange(len(pixels))
+            feed = Feed(Split(pixels, rows, rows, value_range=scale), pixels, self.preprocessing, CPU)  # type: ignore[arg-type]
+            with torch.no_grad():
+                logits.append(self.module(feed.images(rows[:, None])[:, 0].contiguous()).numpy())
+        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+
+
+def _image_paths(source: Path) -> list[Path]:
+    if not source.exists():
+        raise InputError(f"There is no {source}. Give an image, a folder of images, a CSV of paths or an .npz.")
+    if source.suffix.lower() in (".csv", ".tsv"):
+        return [folders.listed_file(row) for row in Table(source, ("path",)).rows]
+    paths = folders.image_files(source, Counter()) if source.is_dir() else [source]
+    if not paths:
+        raise InputError(f"{source} holds no images ({', '.join(sorted(images.SUFFIXES))}).")
+    return paths
+
+
+def _load_pyfunc(path: str) -> Predictor:
+    """MLflow's hook for `mlflow.pyfunc.load_model`."""
+    return Predictor(RunFolder(Path(path)))

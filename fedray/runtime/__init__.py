@@ -1,0 +1,1 @@
+"""Where the server and the clients run. Only this package imports Ray."""

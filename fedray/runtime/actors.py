@@ -1,0 +1,95 @@
+"""The two kinds of Ray actor. Both only wrap code that also runs without Ray."""
+
+import ctypes
+import os
+import pickle
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fedray.errors import contained
+from fedray.messages import Blueprint
+from fedray.runtime.ray_pool import RayPool
+from fedray.server import Server
+
+
+@dataclass(frozen=True)
+class Context:
+    """Goes with every call, so that an actor which has just started can fetch what it lacks."""
+
+    experiment: Any
+    """References into Ray's object store, which the driver owns. The experiment is packed."""
+    dataset: Any
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back at once, and every batch then pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+@ray.remote(max_restarts=-1, concurrency_groups={"control": 1})
+class ClientActor:
+    """Hosts any number of clients, a stack at a time."""
+
+    def __init__(self) -> None:
+        _keep_freed_memory()
+        import torch
+
+        from fedray.host import Host
+
+        self.host = Host("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
+        self.context = Context(None, None)
+        self.cancelled = -1
+
+    def placement(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        return {"pid": os.getpid(), "node": node, "gpus": ray.get_gpu_ids(), "device": self.host.device.type}
+
+    def call(self, context: Context, number: int, method: str, *args: Any) -> Any:
+        if context != self.context:
+            dataset = self.host.dataset if context.dataset == self.context.dataset else ray.get(context.dataset)
+            self.context = Context(None, None)
+            with contained():
+                self.host.load(pickle.loads(ray.get(context.experiment)), dataset)  # type: ignore[arg-type]
+            self.context, self.cancelled = context, -1
+        self.host.wanted = lambda: self.cancelled != number
+        return self.host.call(method, *args)
+
+    @ray.method(concurrency_group="control")
+    def cancel(self, number: int) -> None:
+        self.cancelled = number
+
+    @ray.method(concurrency_group="control")
+    def progress(self) -> int:
+        return self.host.progress
+
+
+@ray.remote(num_cpus=0)
+class ServerActor:
+    """Runs on the driver's node, where the run folder is."""
+
+    def __init__(self, patient: bool) -> None:
+        _keep_freed_memory()
+        self.pool = RayPool(patient)
+
+    def enlist(self, actors: list[Any]) -> None:
+        self.pool.enlist(actors)
+
+    def inspect(self, context: Context, hang_seconds: float) -> Blueprint:
+        self.pool.begin(context, hang_seconds)
+        return self.pool.result(self.pool.submit("inspect"))
+
+    def open(self, context: Context, blueprint: Blueprint, path: Path, elapsed: float) -> None:
+        with contained():
+            experiment = pickle.loads(ray.get(context.experiment))
+            self.pool.begin(context, experiment.settings.runtime.hang_seconds)
+            self.server = Server(experiment, ray.get(context.dataset), self.pool, blueprint, path, elapsed)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.server.call(method, *args)

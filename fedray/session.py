@@ -1,0 +1,90 @@
+"""What outlives a run: Ray, the actors, loaded data and the MLflow process."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from fedray import references
+from fedray.data import sources
+from fedray.data.dataset import Dataset
+from fedray.errors import InputError
+from fedray.runtime.crew import Crew, LocalCrew
+from fedray.settings.sections import Data, Runtime
+from fedray.tracking.mirror import Mirror
+
+MOST_PARALLEL = 16
+_POOL_KEYS = {"actors", "gpus_per_actor", "address", "threads"}
+_warm: ContextVar["Session | None"] = ContextVar("session", default=None)
+
+
+class Session:
+    """Starts each thing when it is first needed, and ends them all on exit."""
+
+    def __init__(self) -> None:
+        self.mirror = Mirror()
+        self.datasets: dict[Any, Dataset] = {}
+        self.lock = threading.Lock()
+        self.ray, self.actors = contextlib.ExitStack(), contextlib.ExitStack()
+        self.connection: tuple[str | None, bool] | None = None
+        self.pool: tuple[Any, list[Crew]] = (None, [])
+
+    def dataset(self, data: Data) -> Dataset:
+        key = (data, references.resolve(data.name) if references.is_reference(data.name) else None)
+        with self.lock:
+            if key not in self.datasets:
+                self.datasets = dict(list(self.datasets.items())[-3:]) | {key: sources.load(data)}
+            return self.datasets[key]
+
+    def crews(self, runtime: Runtime, most_actors: int, parallel: int | None = 1) -> list[Crew]:
+        """The pool, dealt among servers that each run one run at a time. None: one server for each actor."""
+        key = (runtime.model_dump(include=_POOL_KEYS), parallel)
+        if key != self.pool[0]:
+            self.actors.close()
+            self.pool = (None, [])
+            crews = [LocalCrew(runtime)] if runtime.actors == 0 else self._on_ray(runtime, most_actors, parallel)
+            for crew in crews:
+                self.actors.callback(crew.close)
+            self.pool = (key, list(crews))
+        return self.pool[1]
+
+    def discard_crews(self) -> None:
+        """After an interrupt the actors are still at work on what was asked of them."""
+        self.actors.close()
+        self.pool = (None, [])
+
+    def _on_ray(self, runtime: Runtime, most_actors: int, parallel: int | None) -> list[Any]:
+        from fedray.runtime import startup
+
+        if self.connection is None:
+            self.connection = (runtime.address, self.ray.enter_context(startup.connected(runtime)))
+        address, private = self.connection
+        if runtime.address != address:
+            raise InputError("runtime.address: runs that share a pool must share its cluster. Set it once, for all.")
+        from fedray.runtime.cluster import Cluster, RayCrew
+
+        cluster = Cluster(runtime, private, most_actors)
+        servers = min(parallel or MOST_PARALLEL, cluster.size)
+        return [RayCrew(cluster, len(range(first, cluster.size, servers))) for first in range(servers)]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as ending:
+            for end in (self.datasets.clear, self.mirror.close, self.ray.close, self.discard_crews):
+                ending.callback(end)
+
+
+@contextlib.contextmanager
+def shared_session() -> Iterator[Session]:
+    """The session of the enclosing `fedray.warm()`, or else one that ends with this block."""
+    session = _warm.get()
+    with contextlib.ExitStack() as ending:
+        if session is None:
+            session = Session()
+            ending.callback(session.close)
+            ending.callback(_warm.reset, _warm.set(session))
+        try:
+            yield session
+        except KeyboardInterrupt:
+            session.discard_crews()
+            raise

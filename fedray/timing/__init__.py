@@ -1,0 +1,1 @@
+"""Devices, schedules and clocks. Nothing here knows of tensors."""

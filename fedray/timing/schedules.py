@@ -1,0 +1,152 @@
+"""Who trains, when the server steps, and who is late."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from fedray.errors import InputError
+from fedray.parts import BadKey, Choice, Part, Share
+from fedray.timing.timeline import Timeline, Turn
+from fedray.vectors import share_of
+
+
+class Schedule(Part):
+    """Works in synchronous rounds unless `play` is replaced. Override `choose`, `deadline` or `needed`."""
+
+    asynchronous: ClassVar[bool] = False
+
+    def choose(self, timeline: Timeline) -> list[int]:
+        """The clients that start this round."""
+        return timeline.sample_cohort()
+
+    def deadline(self, timeline: Timeline) -> float:
+        """The seconds after which the round closes."""
+        return math.inf
+
+    def needed(self, cohort: int) -> int:
+        """The number of arrivals that closes the round."""
+        return cohort
+
+    def discount(self, staleness: int) -> float:
+        return 1.0
+
+    def mixing_rate(self) -> float | None:
+        """Set if each arrival is mixed into the model at once, rather than averaged with others."""
+        return None
+
+    def check(self, timeline: Timeline) -> None:
+        """Refuse a run in which nothing could ever arrive."""
+        fastest = round(float(timeline.durations[timeline.dropout < 1].min()), 9)
+        if fastest > self.deadline(timeline):
+            typical = float(sorted(timeline.durations)[len(timeline.durations) // 2])
+            raise InputError(
+                f"schedule.seconds: no client can meet a deadline of {self.deadline(timeline):g} s. The fastest "
+                f"needs {fastest:.3g} s and the median {typical:.3g} s: raise it, or give clients less work."
+            )
+
+    def play(self, timeline: Timeline) -> Iterator[Turn]:
+        """One round."""
+        cohort = self.choose(timeline)
+        deadline = timeline.after(self.deadline(timeline))
+        for client in cohort:
+            timeline.start(client)
+        ended, missing = [], self.needed(len(cohort))
+        while missing and timeline.clock.in_flight and (job := timeline.next_ending(deadline)):
+            ended.append(job)
+            missing -= job.arrived
+        yield timeline.turn(ended + timeline.cancel_rest(), step=True)
+
+
+class Sync(Schedule):
+    """Step when the last job ends."""
+
+    kind: str = "sync"
+
+
+class Timeout(Schedule):
+    """Step at a deadline, or earlier if all jobs have ended."""
+
+    kind: str = "timeout"
+    seconds: PositiveFloat = Field(description="The deadline, in simulated seconds; `fedray plan` shows job times.")
+
+    def deadline(self, timeline: Timeline) -> float:
+        return self.seconds
+
+
+class Quorum(Schedule):
+    """Step when X% of the cohort has arrived."""
+
+    kind: str = "quorum"
+    fraction: Share = Field(0.8, description="The share of the cohort to wait for.")
+
+    def needed(self, cohort: int) -> int:
+        return max(1, share_of(self.fraction, cohort))
+
+
+class Asynchronous(Schedule):
+    """Keeps `clients_per_round` jobs in flight. A round is that many arrivals."""
+
+    asynchronous = True
+    staleness: Literal["polynomial", "constant", "hinge"] = Field("polynomial", description="How age is discounted.")
+    a: NonNegativeFloat | None = Field(None, description="The exponent (polynomial, 0.5) or the slope (hinge, 10).")
+    b: NonNegativeFloat | None = Field(None, description="The staleness up to which hinge discounts nothing (4).")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_discount(cls, given: Any) -> Any:
+        staleness = given.get("staleness", "polynomial")
+        used: dict[str, float] = {"constant": {}, "polynomial": {"a": 0.5}}.get(str(staleness), {"a": 10, "b": 4})  # type: ignore[assignment]
+        for key in "ab":
+            if key not in used and given.get(key) is not None:
+                raise BadKey(key, f"staleness {staleness} would ignore this key. Remove it, or choose hinge.")
+        return {**given, **{key: value for key, value in used.items() if given.get(key) is None}}
+
+    @abstractmethod
+    def arrivals_per_step(self) -> int: ...
+
+    def discount(self, staleness: int) -> float:
+        if self.a is None:
+            return 1.0
+        if self.b is None:
+            return (1 + staleness) ** -self.a
+        return 1 / (self.a * max(0, staleness - self.b) + 1)
+
+    def play(self, timeline: Timeline) -> Iterator[Turn]:
+        clock = timeline.clock
+        if not clock.in_flight:
+            for client in self.choose(timeline):
+                timeline.start(client)
+        while clock.arrivals < clock.round * timeline.cohort:
+            job = timeline.next_ending()
+            assert job is not None
+            yield timeline.turn([job], step=job.arrived and clock.arrivals % self.arrivals_per_step() == 0)
+            timeline.start(timeline.sample_idle())
+
+
+class FedAsync(Asynchronous):
+    """Mix each arriving model into the global one (Xie et al., 2019)."""
+
+    kind: str = "fedasync"
+    mixing: Share = Field(0.6, description="The share of a fresh arrival in the next model.")
+
+    def arrivals_per_step(self) -> int:
+        return 1
+
+    def mixing_rate(self) -> float:
+        return self.mixing
+
+
+class FedBuff(Asynchronous):
+    """Step each time a buffer of arrivals is full (Nguyen et al., 2022)."""
+
+    kind: str = "fedbuff"
+    buffer: PositiveInt = Field(5, description="Arrivals in a server step.")
+
+    def arrivals_per_step(self) -> int:
+        return self.buffer
+
+
+SCHEDULES = Choice(Schedule, (Sync, Timeout, Quorum, FedAsync, FedBuff))

@@ -1,0 +1,1 @@
+"""Everything that passes images through a model."""

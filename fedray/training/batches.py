@@ -1,0 +1,57 @@
+"""The order in which a stack of clients sees its data."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedray.settings.sections import Local
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step of the first `len(counts)` clients of a stack."""
+
+    rows: np.ndarray
+    """Samples × clients. A short batch is padded with its own last row."""
+    counts: list[int]
+    moves: np.ndarray | None
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each sample's part in its client's mean; 0 for padding."""
+        counts = np.array(self.counts, np.float32)
+        return (np.arange(len(self.rows), dtype=np.float32)[:, None] < counts) / counts
+
+
+def batches(shares: list[np.ndarray], rngs: list[np.random.Generator], local: Local, rank: int) -> Iterator[Batch]:
+    """Steps for clients that come in order of falling size.
+
+    Smaller clients join later in an epoch, so that all end together: then only its last step needs padding.
+    """
+    own = [_epochs(rows, rng, local, rank) for rows, rng in zip(shares, rngs)]
+    if local.steps:
+        stretches = iter([[list(itertools.islice(itertools.chain.from_iterable(e), local.steps)) for e in own]])
+    else:
+        stretches = ([next(epochs) for epochs in own] for _ in range(local.epochs or 1))
+    for stretch in stretches:
+        for left in range(len(stretch[0]), 0, -1):
+            parts = [client[-left] for client in stretch if len(client) >= left]
+            counts = [len(part) for part in parts]
+            longest = max(counts)
+            padded = [
+                part if len(part) == longest else part.take(range(longest), axis=0, mode="clip") for part in parts
+            ]
+            table = np.stack(padded, axis=1)
+            yield Batch(table[..., 0], counts, table[..., 1:] if table.shape[2] > 1 else None)
+
+
+def _epochs(rows: np.ndarray, rng: np.random.Generator, local: Local, rank: int) -> Iterator[list[np.ndarray]]:
+    """For ever, one client's batches: each sample's row, followed by its augmentation if there is any."""
+    while True:
+        table = rng.permutation(rows)[:, None]
+        if local.flip or local.crop:
+            shifts = rng.integers(-local.crop, local.crop + 1, (len(rows), rank))
+            table = np.hstack([table, shifts, rng.integers(1 + local.flip, size=table.shape)])
+        yield [table[start : start + local.batch_size] for start in range(0, len(rows), local.batch_size)]

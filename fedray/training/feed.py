@@ -1,0 +1,59 @@
+"""From rows of a split to batches on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedray.data.dataset import Split
+from fedray.models.building import Preprocessing
+from fedray.training.determinism import borrow
+
+
+def resident(split: Split, device: torch.device) -> np.ndarray | Tensor:
+    """A split's store: on the GPU if it fits in a quarter of the free memory, else where it is."""
+    pixels = split.pixels
+    if device.type == "cuda" and pixels.dtype in (np.uint8, np.float32):
+        if pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4:
+            return borrow(pixels, device)
+    return pixels
+
+
+class Feed:
+    def __init__(self, split: Split, pixels: np.ndarray | Tensor, preprocessing: Preprocessing, device: torch.device):
+        self.split, self.pixels, self.preprocessing, self.device = split, pixels, preprocessing, device
+
+    def images(self, rows: np.ndarray, moves: np.ndarray | None = None) -> Tensor:
+        """Samples × clients × channels × …, for rows that are samples × clients.
+
+        `moves` holds for each image a shift along every axis and, last, whether to mirror it.
+        """
+        places = self.split.rows[rows.ravel()]
+        if isinstance(self.pixels, Tensor):
+            pixels = self.pixels[borrow(places, self.device)]
+        else:
+            taken = self.pixels.take(places, axis=0)
+            pixels = torch.from_numpy(taken if taken.dtype == np.uint8 else taken.astype(np.float32)).to(self.device)
+        if moves is not None:
+            pixels = _move(pixels, borrow(moves.reshape(len(places), -1), self.device))
+        low, high = self.split.value_range
+        scaled = pixels.float().sub_(low) if low else pixels.float()
+        return self.preprocessing(scaled.div_((high - low) / 2).sub_(1).movedim(-1, 1)).unflatten(0, rows.shape)
+
+    def losses(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        """Each sample's loss, as samples × clients."""
+        labels = torch.from_numpy(self.split.labels[rows]).to(self.device)
+        if labels.dim() == logits.dim():
+            return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(2)
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view(rows.shape)
+
+
+def _move(pixels: Tensor, moves: Tensor) -> Tensor:
+    sides = pixels.shape[1:-1]
+    index = [torch.arange(len(pixels), device=pixels.device).view(-1, *(1,) * len(sides))]
+    for axis, side in enumerate(sides):
+        places = (torch.arange(side, device=pixels.device) + moves[:, axis, None]).clamp_(0, side - 1)
+        if axis == len(sides) - 1:
+            places = torch.where(moves[:, -1:] > 0, places.flip(1), places)
+        index.append(places.view(-1, *(side if other == axis else 1 for other in range(len(sides)))))
+    return pixels[tuple(index)]

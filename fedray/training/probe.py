@@ -1,0 +1,164 @@
+"""Finding the fastest way to run a model that still gives the model's own results."""
+
+import copy
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedray.errors import InputError
+from fedray.models.layout import Layout, Slot, Window
+from fedray.models.packing import pack
+from fedray.randomness import stream
+from fedray.training.determinism import CPU, seeded
+from fedray.training.folding import as_products
+from fedray.training.stack import Mode, Network, named_tensors, set_mode
+
+_DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_STACKABLE_PARAMETERS = 2_000_000
+
+
+def plain_layout(module: nn.Module, frozen_statistics: bool) -> Layout:
+    """What trains and what travels, with no rewriting."""
+    parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+    if not parameters or any(tensor.dtype != torch.float32 for tensor in parameters.values()):
+        raise InputError("model.name: the model needs trainable parameters, all of them float32.")
+    saved = module.state_dict().keys()
+    buffers = [
+        Slot(name, tuple(tensor.shape))
+        for name, tensor in module.named_buffers()
+        if name in saved and not frozen_statistics and (tensor.is_floating_point() or tensor.numel() == 1)
+    ]
+    blocks = _blocks(list(parameters))
+    return Layout(tuple(Slot(name, tuple(t.shape), blocks[name]) for name, t in parameters.items()), tuple(buffers))
+
+
+def check_layout(module: nn.Module, layout: Layout, frozen_statistics: bool) -> None:
+    """A resumed run keeps its layout, so its model's code must not have changed shape since."""
+    plain = plain_layout(module, frozen_statistics)
+    now, then = ({(slot.name, slot.shape) for slot in one.parameters + one.buffers} for one in (plain, layout))
+    if changed := now ^ then:
+        raise InputError(f"model.name: the tensor {min(changed)[0]} has changed since the run began. Put it back.")
+
+
+def probe(module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool) -> Layout:
+    """Try the model as a stack, then rewritten alone, on random weights and images; else leave it as it is."""
+    plain = plain_layout(module, frozen_statistics)
+    with seeded(stream(0, "probe")):
+        trial = _Trial(copy.deepcopy(module), plain, image, classes, frozen_statistics)
+        plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
+        slots = [
+            replace(slot, channels_last=True, window=None if mixed or len(windows) > 1 else next(iter(windows)))
+            if (windows := trial.watch.windows.get(id(trial.tensors[slot.name])))
+            else slot
+            for slot in plain.parameters
+        ]
+        rewritten = replace(plain, parameters=tuple(slots), rewritten=True)
+        if not trial.agrees(rewritten, 1):
+            return plain
+        all_train = all(parameter.requires_grad for parameter in module.parameters())
+        return replace(
+            rewritten, stackable=all_train and rewritten.size < _STACKABLE_PARAMETERS and trial.agrees(rewritten, 2)
+        )
+
+
+class _Watch(TorchFunctionMode):
+    """Turns dropout off, and notes the largest tensor and how each kernel is used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = 0
+        self.windows: dict[int, set[Window | None]] = defaultdict(set)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in _DROPOUTS:
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if func in (functional.conv2d, functional.conv3d):
+            names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+            call = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **dict(zip(names, args)), **(kwargs or {})}
+            plan = as_products(call["input"], call["weight"].shape, *(call[name] for name in names[3:]))
+            self.windows[id(call["weight"])].add(plan and plan.window)
+        if isinstance(result, Tensor) and result._base is None:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+class _Trial:
+    """Two made-up clients with their own weights and unequal batches, and what the plain module makes of them."""
+
+    def __init__(self, module: nn.Module, layout: Layout, image: tuple[int, ...], classes: int, frozen: bool) -> None:
+        self.module, self.plain, self.classes, self.frozen = module, layout, classes, frozen
+        self.tensors = named_tensors(module)
+        self.counts = [8, 6] if math.prod(image) <= 3 * 64**2 else [3, 2]
+        self.images = torch.randn(self.counts[0], 2, *image)
+        self.targets = torch.randn(self.counts[0], 2, classes)
+        self.targets[self.counts[1] :, 1] = 0
+        self.watch = _Watch()
+        self.expected = [self._run_plain(0)]
+
+    def agrees(self, layout: Layout, clients: int) -> bool:
+        network = Network(self.module, layout, CPU, self.frozen, mixed=False)
+        try:
+            while len(self.expected) < clients:
+                self.expected.append(self._run_plain(len(self.expected)))
+            expected, counts = self.expected[:clients], self.counts[:clients]
+            with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():
+                outputs = stack.forward(self.images[:, :clients], counts)
+                gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
+                flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)
+                buffers = torch.from_numpy(stack.results()[1])
+            with network.stack([pack(expected[0]["before"], layout)], "predict") as stack, torch.no_grad(), _Watch():
+                checks = [(stack.forward(self.images[:, :1], counts[:1])[:, 0], expected[0]["predict"], 1e-3)]
+        except Exception:  # Whatever the model cannot do in this form, it will do in a plainer one.
+            return False
+        for client, one in enumerate(expected):
+            wanted = pack(one["after"], layout)
+            checks.append((outputs[: counts[client], client], one["train"], 1e-3))
+            # One ReLU that falls the other way by rounding moves a small batch's gradient by several percent.
+            checks.append((flat[client], torch.from_numpy(wanted.parameters), 0.1))
+            checks.append((buffers[client], torch.from_numpy(wanted.buffers), 1e-3))
+        return all((found - wanted).norm() <= tolerance * wanted.norm() for found, wanted, tolerance in checks)
+
+    def _run_plain(self, client: int) -> dict[str, Any]:
+        with torch.no_grad():  # Weights that start at zero or all alike would hide a mistake.
+            for slot in self.plain.parameters:
+                tensor = self.tensors[slot.name]
+                tensor.add_(torch.randn_like(tensor), alpha=0.3 * (float(tensor.abs().mean()) or 0.05))
+        run: dict[str, Any] = {"before": {name: tensor.detach().clone() for name, tensor in self.tensors.items()}}
+        images = self.images[: self.counts[client], client].contiguous()
+        modes: tuple[Mode, ...] = ("predict", "train")
+        for mode in modes:
+            set_mode(self.module, mode, self.frozen)
+            with self.watch, torch.set_grad_enabled(mode == "train"):
+                run[mode] = self.module(images.clone())
+            if not isinstance(run[mode], Tensor) or run[mode].shape != (len(images), self.classes):
+                found = tuple(run[mode].shape) if isinstance(run[mode], Tensor) else f"a {type(run[mode]).__name__}"
+                raise InputError(
+                    f"model.name: for {len(images)} images the model gives {found}, but the data has {self.classes} "
+                    f"classes. It must give a tensor of logits, ({len(images)}, {self.classes})."
+                )
+        names = [slot.name for slot in self.plain.parameters]
+        loss = (run["train"] * self.targets[: len(images), client]).sum()
+        gradients = torch.autograd.grad(loss, [self.tensors[name] for name in names], allow_unused=True)
+        if unused := [name for name, gradient in zip(names, gradients) if gradient is None and ".lora_B." in name]:
+            raise InputError(f"lora.targets: the model bypasses the adapter {unused[0]}. Name the other layers.")
+        run["after"] = {name: tensor.detach().clone() for name, tensor in self.module.named_buffers()} | {
+            name: torch.zeros_like(self.tensors[name]) if gradient is None else gradient
+            for name, gradient in zip(names, gradients)
+        }
+        return run
+
+
+def _blocks(names: list[str]) -> dict[str, str]:
+    """Each tensor's top-level stage, or its block where a top-level list holds the blocks of a transformer."""
+    paths = [name.removeprefix("base_model.model.") for name in names]
+    numbered = r"(.*?\b(blocks|layers|stages)\.[^.]+|[^.]+)"
+    return {name: match[0] for name, path in zip(names, paths) if (match := re.match(numbered, path))}

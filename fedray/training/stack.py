@@ -1,0 +1,163 @@
+"""Several clients' copies of one model, held and run together."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedray.models.layout import Layout, Slot
+from fedray.training.determinism import borrow
+from fedray.training.folding import FOLDING_RULES, PLAIN_RULES, Folding, Leaf
+from fedray.training.products import Gradient
+from fedray.vectors import Vector, Weights
+
+Mode = Literal["train", "score", "predict"]
+"""`score` is for gradients that change nothing: no dropout, and batch statistics that are not recorded."""
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def set_mode(module: nn.Module, mode: Mode, frozen_statistics: bool) -> None:
+    module.train(mode == "train")
+    if mode == "score" or frozen_statistics:
+        for layer in module.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.train(not frozen_statistics)
+
+
+class Network:
+    """A module that lends its forward pass to stacks. Its own tensors keep their first values."""
+
+    def __init__(self, module: nn.Module, layout: Layout, device: torch.device, frozen_statistics: bool, mixed: bool):
+        self.module, self.layout, self.device = module.to(device), layout, device
+        self.frozen_statistics, self.mixed = frozen_statistics, mixed
+        self.tensors = named_tensors(module)
+        self.channels_last = any(slot.channels_last for slot in layout.parameters)
+        self.frozen: dict[tuple, Tensor] = {}
+        self.passes = 0
+        """Counts up, which shows that the process has not hung."""
+        places = defaultdict(list)
+        for layer in module.modules():
+            tables: tuple[dict[str, Any], ...] = (layer._parameters, layer._buffers)
+            for table in tables:
+                for key, tensor in table.items():
+                    places[id(tensor)].append((table, key))
+        self.places = {name: places[id(tensor)] for name, tensor in self.tensors.items()}
+        travelling = {slot.name for slot in layout.buffers}
+        self.scratch = [name for name, _ in module.named_buffers() if name not in travelling and not frozen_statistics]
+
+    def bind(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for table, key in self.places[name]:
+                table[key] = tensor
+
+    @contextlib.contextmanager
+    def stack(self, models: list[Weights], mode: Mode) -> Iterator["Stack"]:
+        set_mode(self.module, mode, self.frozen_statistics)
+        self.bind({name: self.tensors[name].clone() for name in self.scratch})
+        try:
+            yield Stack(self, models, mode)
+        finally:
+            self.bind(self.tensors)
+
+    def split(self, vectors: list[Vector], segments: list[slice]) -> list[Tensor]:
+        """Read-only tensors of clients × entries, one for each segment."""
+        shared = all(vector is vectors[0] for vector in vectors)
+        matrix = borrow(vectors[0][None] if shared else np.stack(vectors), self.device).expand(len(vectors), -1)
+        return [matrix[:, segment] for segment in segments]
+
+
+class Stack:
+    def __init__(self, network: Network, models: list[Weights], mode: Mode) -> None:
+        self.network, self.mode, layout = network, mode, network.layout
+        self.starts = network.split([model.parameters for model in models], layout.segments)
+        self.parameters = [_own(start) if mode == "train" else start.contiguous() for start in self.starts]
+        buffers = network.split([model.buffers for model in models], layout.buffer_segments)
+        self.buffers = []
+        for slot, values in zip(layout.buffers, buffers):
+            own = network.tensors[slot.name]
+            self.buffers.append(_own(values if own.is_floating_point() else values.round()).to(own.dtype))
+        self.active = 0
+        self.leaves: dict[int, Leaf] = {}
+        self.bound_buffers: dict[str, Tensor] = {}
+
+    def forward(self, images: Tensor, counts: list[int]) -> Tensor:
+        """Samples × clients × outputs, from samples × clients × channels × …, for the first `len(counts)` clients."""
+        network, clients = self.network, len(counts)
+        if clients != self.active:
+            self._activate(clients)
+        if network.channels_last:
+            folded = images.movedim((1, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
+        else:
+            folded = images.contiguous().flatten(1, 2)
+        rules = FOLDING_RULES if network.layout.rewritten else PLAIN_RULES
+        with (
+            torch.autocast(network.device.type, torch.bfloat16) if network.mixed else contextlib.nullcontext(),
+            Folding(counts, self.leaves, rules, self.mode == "train", network.frozen),
+        ):
+            outputs = network.module(folded)
+        network.passes += 1
+        if self.mode == "train":
+            self._settle_buffers(counts)
+        return outputs.float().reshape(len(images), clients, -1)
+
+    def backward(self, loss: Tensor) -> list[Gradient]:
+        """A gradient for each segment of the layout; those of idle entries are empty."""
+        loss.backward()
+        gradients = []
+        for leaf in self.leaves.values():
+            if (grad := leaf.tensor.grad) is not None:
+                grad = grad.to_dense() if grad.is_sparse else grad
+                leaf.gradient.dense = (grad.movedim(1, -1) if leaf.slot.channels_last else grad).reshape(
+                    self.active, -1
+                )
+            gradients.append(leaf.gradient)
+            leaf.tensor.grad, leaf.gradient = None, Gradient()
+        return gradients + [Gradient() for _ in self.parameters[len(gradients) :]]
+
+    def results(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each client's change in the parameters, and its buffers, as clients × entries."""
+        layout, clients = self.network.layout, len(self.parameters[0])
+        deltas = torch.empty(clients, layout.size, device=self.network.device)
+        for segment, now, start in zip(layout.segments, self.parameters, self.starts):
+            torch.sub(now, start, out=deltas[:, segment])
+        buffers = torch.cat([deltas[:, :0], *self.buffers], dim=1)
+        return deltas.cpu().numpy(), buffers.float().cpu().numpy()
+
+    def _activate(self, clients: int) -> None:
+        layout, self.active = self.network.layout, clients
+        leaves = [
+            Leaf(slot, _folded(values[:clients], slot).detach().requires_grad_(), Gradient())
+            for slot, values in zip(layout.parameters, self.parameters)
+        ]
+        self.leaves = {id(leaf.tensor): leaf for leaf in leaves}
+        self.bound_buffers = {s.name: _folded(values[:clients], s) for s, values in zip(layout.buffers, self.buffers)}
+        self.network.bind({leaf.slot.name: leaf.tensor for leaf in leaves} | self.bound_buffers)
+
+    def _settle_buffers(self, counts: list[int]) -> None:
+        for name, bound in self.bound_buffers.items():
+            table, key = self.network.places[name][0]
+            if table[key] is not bound:  # The model assigned a new tensor rather than change the old one.
+                bound.copy_(table[key].detach())
+                table[key] = bound
+            if 1 in counts and key == "num_batches_tracked":
+                bound.view(-1).sub_(torch.tensor(counts, device=bound.device).eq(1).long()).clamp_(min=0)
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _folded(values: Tensor, slot: Slot) -> Tensor:
+    """Clients × entries, in the shape of the module's tensor with one client's below another's."""
+    if not slot.shape:
+        return values.view(()) if len(values) == 1 else values.view(-1)
+    folded = values.view(-1, *slot.live_shape[1:])
+    return folded.movedim(-1, 1) if slot.channels_last else folded

@@ -1,0 +1,39 @@
+"""The arrays that travel between server and clients, and how checkpoints refer to them."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import GetPydanticSchema
+from pydantic_core import core_schema
+
+
+def _set_aside(array: np.ndarray, info: Any) -> str:
+    name, _ = info.context.setdefault(id(array), (str(len(info.context)), array))
+    return name
+
+
+# In JSON a vector is only a name. The values go to, and come from, pydantic's context.
+_BY_NAME = core_schema.with_info_plain_validator_function(
+    lambda name, info: info.context[name],  # type: ignore[index]
+    serialization=core_schema.plain_serializer_function_ser_schema(_set_aside, info_arg=True),
+)
+Vector = Annotated[np.ndarray, GetPydanticSchema(lambda *_: _BY_NAME)]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One version of a model, as two float32 vectors. Neither is ever changed in place."""
+
+    parameters: Vector
+    buffers: Vector
+
+
+def finite(*vectors: np.ndarray) -> bool:
+    return all(np.isfinite(vector).all() for vector in vectors)
+
+
+def share_of(share: float, total: int) -> int:
+    """`ceil(share × total)` as worked on paper: 0.07 × 100 is 7, though a little more in floating point."""
+    return math.ceil(round(share * total, 9))

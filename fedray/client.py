@@ -38,7 +38,7 @@ class Clients:
         summed: bool,
         wanted: Callable[[], bool],
     ) -> Reply:
-        """Train clients, given by falling size and at one rate, as a stack. If `summed`, updates come back as a tally."""
+        """Train a stack of clients, which come by falling size and share a rate. `summed` tallies their updates."""
         settings, reply = self.settings, Reply({}, Tally())
         starts = [models[order.model] for order in orders]
         works = [self._local_work(order, memory) for order in orders]
@@ -78,9 +78,10 @@ class Clients:
             measured["sensitivity"] = passes.sensitivities(self.network, starts, feed, once)
         steps = itertools.takewhile(lambda _: wanted(), batches(shares, rngs("batches"), settings.local, rank))
         corrections = [settings.algorithm.correction(work) for work in works]
-        with self.network.stack(starts, "train") as stack:
-            losses = local.train(stack, feed, steps, settings.local, works[0].lr, corrections)
-            measured["delta"], measured["buffers"] = stack.results()
+        most_rows = settings.local.step_count(len(shares[0])) * min(settings.local.batch_size, len(shares[0]))
+        losses, measured["delta"], measured["buffers"] = local.train(
+            self.network, starts, feed, steps, settings.local, works[0].lr, corrections, most_rows
+        )
         return losses, [dict(zip(measured, rows)) for rows in zip(*measured.values())]
 
     def _deliver(

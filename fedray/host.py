@@ -11,7 +11,8 @@ from fedray.client import Clients
 from fedray.data.dataset import Dataset
 from fedray.errors import contained
 from fedray.experiment import Experiment
-from fedray.messages import Blueprint, Order, Reply
+from fedray.grouping import fold
+from fedray.messages import Blueprint, Reply
 from fedray.models import building, export, lora
 from fedray.models.packing import pack
 from fedray.models.recipe import Recipe
@@ -64,8 +65,10 @@ class Host:
         check_layout(module, layout, frozen)
         return Blueprint(layout, pack(named_tensors(module), layout), self.device.type)
 
-    def train(self, orders: list[Order], summed: bool, memory: Vector | None, *models: Weights) -> Reply:
-        return self._clients().work(orders, list(models), memory, summed, self.wanted)
+    def train(self, orders: Any, summed: bool, memory: Vector | None, *models: Weights) -> Reply:
+        """Train a stack of orders, or a tree of stacks."""
+        clients = self._clients()
+        return fold(orders, lambda stack: clients.work(stack, list(models), memory, summed, self.wanted), Reply.join)
 
     def logits(self, split: str, rows: range, model: Weights) -> np.ndarray:
         return passes.logits(self._clients().network, model, self._feed(split), np.array(rows))

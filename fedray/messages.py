@@ -45,3 +45,9 @@ class Receipt:
 class Reply:
     receipts: dict[int, Receipt]
     tally: Tally
+
+    def join(self, other: "Reply") -> "Reply":
+        """Take in another reply, which must not be used again."""
+        self.receipts.update(other.receipts)
+        self.tally.merge(other.tally)
+        return self

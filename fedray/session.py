@@ -14,8 +14,7 @@ from fedray.runtime.crew import Crew, LocalCrew
 from fedray.settings.sections import Data, Runtime
 from fedray.tracking.mirror import Mirror
 
-MOST_PARALLEL = 16
-_POOL_KEYS = {"actors", "gpus_per_actor", "address", "threads"}
+POOL_KEYS = {"actors", "gpus_per_actor", "address", "threads"}
 _warm: ContextVar["Session | None"] = ContextVar("session", default=None)
 
 
@@ -37,12 +36,11 @@ class Session:
                 self.datasets = dict(list(self.datasets.items())[-3:]) | {key: sources.load(data)}
             return self.datasets[key]
 
-    def crews(self, runtime: Runtime, most_actors: int, parallel: int | None = 1) -> list[Crew]:
-        """The pool, dealt among servers that each run one run at a time. None: one server for each actor."""
-        key = (runtime.model_dump(include=_POOL_KEYS), parallel)
+    def crews(self, runtime: Runtime, most_actors: int, parallel: int = 1) -> list[Crew]:
+        """The pool, dealt among servers that each run one run at a time."""
+        key = (runtime.model_dump(include=POOL_KEYS), parallel)
         if key != self.pool[0]:
-            self.actors.close()
-            self.pool = (None, [])
+            self.discard_crews()
             crews = [LocalCrew(runtime)] if runtime.actors == 0 else self._on_ray(runtime, most_actors, parallel)
             for crew in crews:
                 self.actors.callback(crew.close)
@@ -51,10 +49,10 @@ class Session:
 
     def discard_crews(self) -> None:
         """After an interrupt the actors are still at work on what was asked of them."""
-        self.actors.close()
         self.pool = (None, [])
+        self.actors.close()
 
-    def _on_ray(self, runtime: Runtime, most_actors: int, parallel: int | None) -> list[Any]:
+    def _on_ray(self, runtime: Runtime, most_actors: int, parallel: int) -> list[Any]:
         from fedray.runtime import startup
 
         if self.connection is None:
@@ -65,7 +63,7 @@ class Session:
         from fedray.runtime.cluster import Cluster, RayCrew
 
         cluster = Cluster(runtime, private, most_actors)
-        servers = min(parallel or MOST_PARALLEL, cluster.size)
+        servers = min(parallel, cluster.size)
         return [RayCrew(cluster, len(range(first, cluster.size, servers))) for first in range(servers)]
 
     def close(self) -> None:

@@ -16,14 +16,16 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: float | None, stderr: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: float | None, hidden: bool = False) -> Iterator[Callable[..., None]]:
     """Yields `advance(amount, note="")`. Outside a terminal nothing is drawn."""
     from rich import progress
 
-    screen = console(stderr)
+    screen = console()
+    if not screen.is_terminal:  # With the output sent to a file, the user may still be watching.
+        screen = console(stderr=True)
     columns = ["{task.description}", progress.BarColumn(), progress.TaskProgressColumn()]
     columns += ["{task.fields[note]}", progress.TimeRemainingColumn(), "left"]
-    hidden = not (screen.is_terminal or screen.is_jupyter)
+    hidden = hidden or not (screen.is_terminal or screen.is_jupyter)
     with progress.Progress(*columns, console=screen, transient=True, disable=hidden, refresh_per_second=4) as bar:  # type: ignore[arg-type]
         task = bar.add_task(escape(title), total=total, note="")
         yield lambda amount, note="": bar.update(task, advance=amount, note=escape(note))

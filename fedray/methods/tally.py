@@ -67,10 +67,9 @@ class Tally:
         return mean
 
     def _accumulate(self, name: str, vector: Vector) -> None:
-        if name in self.sums:
-            self.sums[name] += vector
-        else:
-            self.sums[name] = vector.copy()
+        """The tally takes the vector over. One from another process is read-only."""
+        held = self.sums.get(name)
+        self.sums[name] = vector if held is None else np.add(held, vector, out=held if held.flags.writeable else None)
 
 
 def _spread(name: str, values: np.ndarray, layout: Layout) -> Vector:

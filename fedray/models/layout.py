@@ -21,6 +21,8 @@ class Slot:
     channels_last: bool = False
     window: Window | None = None
     """Set for convolutions on images so small that they are run as matrix products."""
+    plain_linear: bool = False
+    """A linear layer's weight that is used once, on one row a sample, and in no other way."""
 
     @cached_property
     def live_shape(self) -> tuple[int, ...]:

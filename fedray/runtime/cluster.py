@@ -153,7 +153,7 @@ class RayCrew:
             except ray.exceptions.RayError as error:
                 cause = " ".join(str(error).split())[:700]
                 if self.closed:
-                    break
+                    raise KeyboardInterrupt from None
                 warn("The server actor died. A new one continues from the last checkpoint.")
                 ray.kill(self.server)
                 self._start_server()

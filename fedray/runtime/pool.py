@@ -32,6 +32,11 @@ class Pool(ABC):
         self.warnings: list[str] = []
         """What the driver should tell the user after this round."""
 
+    @property
+    def size(self) -> int:
+        """The number of actors."""
+        return 1
+
     def share(self, value: Any) -> Any:
         """A stand-in to pass to several calls, so that the value is sent once."""
         return value

@@ -1,6 +1,7 @@
 """Calls spread over Ray actors. A call whose actor dies or hangs is simply made again."""
 
 import heapq
+import operator
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import ray
 
 from fedray.errors import InputError, RunError
+from fedray.grouping import fold
 from fedray.runtime.pool import Call, Pool
 
 MAX_DEATHS = 4
@@ -46,6 +48,10 @@ class RayPool(Pool):
         self.members: list[_Member] = []
         self.queue: list[Call] = []
 
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
     def enlist(self, actors: list[Any]) -> None:
         for actor in actors:
             self.members.append(member := _Member(actor))
@@ -66,12 +72,11 @@ class RayPool(Pool):
 
     def submit(self, method: str, *args: Any, priority: float = 0.0) -> Call:
         heapq.heappush(self.queue, call := Call(method, args, priority))
-        if not priority:  # Calls with a priority wait for the next poll, so that the most urgent starts first.
-            self._assign()
-        return call
+        return call  # It starts at the next poll, so that the most urgent of several goes first.
 
     def result(self, call: Call) -> Any:
-        self._assign()
+        if self.queue and call.done:
+            self.poll(0)
         while not call.done:
             self.poll(_WATCH_SECONDS)
         return call.result
@@ -120,7 +125,8 @@ class RayPool(Pool):
         member.await_start()
         call.deaths += 1
         if call.deaths == MAX_DEATHS:
-            clients = f" of clients {[order.client for order in call.args[0]]}" if call.method == "train" else ""
+            orders = fold(call.args[0], list, operator.add) if call.method == "train" else []
+            clients = f" of clients {[order.client for order in orders][:20]}" if orders else ""
             raise RunError(f"{MAX_DEATHS} actors in a row {fate} on the same {call.method} job{clients}. {cause}")
         self.warnings.append(f"A client actor {fate}. Its work was done again.")
         heapq.heappush(self.queue, call)

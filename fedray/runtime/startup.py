@@ -58,6 +58,9 @@ def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
     undo.callback(AuthenticationTokenLoader.instance().reset_cache)
     private = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder}
+    private["RAY_worker_niceness"] = "0"
+    # Huge pages make fresh memory far cheaper to touch, above all in a virtual machine.
+    private["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     undo.enter_context(_environment({**private, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
     undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # Listen on loopback only.
     AuthenticationTokenLoader.instance().reset_cache()

@@ -32,7 +32,7 @@ def normalise(given: Mapping[str, Any], folder: Path) -> Tree:
             key += ".name"
         elif key == "lora" and isinstance(value, bool):
             value = {} if value else None
-        put(tree, key, _anchor(key, value, folder) if isinstance(value, str) else value)
+        put(tree, key, anchor(key, value, folder))
     return tree
 
 
@@ -108,7 +108,10 @@ def absolute(path: str, folder: Path) -> str:
     return os.path.normpath(folder.absolute() / Path(path).expanduser())
 
 
-def _anchor(key: str, text: str, folder: Path) -> str:
+def anchor(key: str, text: Any, folder: Path) -> Any:
+    """A key's value, taken from `folder` if it is a path."""
+    if not isinstance(text, str):
+        return text
     if references.is_reference(text) and (key.endswith(".kind") or key in ("model.name", *_SOURCES)):
         return references.anchor(text, folder)
     if key in _SOURCES and is_named(text):

@@ -19,7 +19,7 @@ from fedray.tracking.folder import FORMAT, RunFolder
 
 _MANIFEST = "checkpoint/run.json"
 # These change no number. Files named by path are held to their contents instead.
-_FREE_SECTIONS = ("output", "stop", "tracking")
+_FREE_SECTIONS = ("output", "tracking")
 _FREE_KEYS = (
     *("data.name", "data.root", "partition.path", "model.weights", "weighting.data", "devices.path", "evaluate.test"),
     *("runtime.actors", "runtime.gpus_per_actor", "runtime.address"),
@@ -36,9 +36,14 @@ def public(settings: Settings) -> dict[str, Any]:
 
 def arithmetic(settings: Settings) -> dict[str, Any]:
     """The settings that decide a run's numbers, as dotted keys."""
-    flat = trees.flatten(settings.model_dump(exclude=set(_FREE_SECTIONS)))
-    free = (*_FREE_KEYS, *(("rounds",) if settings.local.lr_schedule == "constant" else ()))
-    return json.loads(json.dumps({key: _unplaced(value) for key, value in flat.items() if key not in free}))
+    extendable = {"stop", "rounds"} if settings.local.lr_schedule == "constant" else {"stop"}
+    return binding(settings.model_dump(exclude=extendable))
+
+
+def binding(tree: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a tree that can change a result, as JSON would give them back."""
+    flat = trees.flatten({name: value for name, value in tree.items() if name not in _FREE_SECTIONS})
+    return json.loads(json.dumps({key: _unplaced(value) for key, value in flat.items() if key not in _FREE_KEYS}))
 
 
 def create(folder: RunFolder, experiment: Experiment, dataset: Dataset) -> None:

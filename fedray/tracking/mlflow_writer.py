@@ -131,7 +131,7 @@ def _log_model(entry: Entry, experiment_id: str, run_id: str) -> None:
 
 
 def main() -> None:
-    os.nice(10)  # Training comes first.
+    os.nice(19)  # Training comes first.
     replies, sys.stdout = sys.stdout, sys.stderr
     inbox: queue.Queue[dict[str, Any] | None] = queue.Queue()
 

@@ -42,7 +42,7 @@ class Printed(Display):
         screen, spent, accuracy = console(), settings.spent(last), ""
         if last:
             screen.print(f"Continuing after round {last['round']}.")
-        with progress_bar("Training", 1 - spent or 1, stderr=False) as advance:
+        with progress_bar("Training", 1 - spent or 1, hidden=not (screen.is_terminal or screen.is_jupyter)) as advance:
 
             def show(record: Record) -> None:
                 nonlocal spent, accuracy

@@ -6,7 +6,7 @@ residual sums and BatchNorm then need no change at all, and the few functions th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedray.errors import RunError
 from fedray.models.layout import Slot
-from fedray.training.products import LINEAR, Gradient, Plan, Product, plan_convolution
+from fedray.training.products import LINEAR, Deferred, Gradient, Matrices, Plan, Product, plan_convolution
 
 
 @dataclass
@@ -25,7 +25,13 @@ class Leaf:
 
     slot: Slot
     tensor: Tensor
-    gradient: Gradient
+    values: Tensor
+    """The same numbers as clients × entries."""
+    deferred: Deferred | None
+    gradient: Gradient = field(default_factory=Gradient)
+
+    def matrices(self) -> Matrices:
+        return Matrices(self.values.unflatten(1, (self.slot.shape[0], -1)), self.gradient, self.deferred)
 
 
 class Folding(TorchFunctionMode):
@@ -46,6 +52,7 @@ class Folding(TorchFunctionMode):
         self.keep_statistics = keep_statistics
         self.frozen = frozen
         """The live taps of frozen kernels, cut out once."""
+        self.last_relu: tuple[Tensor, Tensor, int] | None = None
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         rule = self.rules.get(func)
@@ -80,25 +87,47 @@ def _convolution(
         plan = as_products(input, leaf.slot.shape, stride, padding, dilation, groups)
         if plan is None or plan.window != leaf.slot.window:
             raise RunError(f"{leaf.slot.name} got an image of another size than in the first batch. Use one size.")
-        return Product.apply(input, weight, bias, fold.clients, plan, leaf.gradient)
-    if isinstance(weight, torch.nn.Parameter) and not torch.is_autocast_enabled(input.device.type):
+        return Product.apply(input, weight, bias, leaf.matrices(), plan)
+    if _is_frozen(weight, input):
         plan = as_products(input, weight.shape, stride, padding, dilation, groups)
         if plan is not None and plan.window:
             key, (top, bottom, left, right) = (id(weight), plan.window), plan.window
             if key not in fold.frozen:
-                fold.frozen[key] = weight[..., top:bottom, left:right].contiguous(memory_format=torch.channels_last)
-            return Product.apply(input, fold.frozen[key], bias, fold.clients, plan, None)
+                fold.frozen[key] = weight[..., top:bottom, left:right].movedim(1, -1).reshape(1, len(weight), -1)
+            return Product.apply(input, weight, bias, Matrices(fold.frozen[key]), plan)
     return func(input, weight, bias, stride, padding, dilation, groups * fold.clients)
 
 
 def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     leaf = fold.leaves.get(id(weight))
-    if leaf is None or weight.dim() != 2 or (fold.clients == 1 and input.dim() != 2):
+    if weight.dim() != 2 or input.dim() < 2 or not (leaf or _is_frozen(weight, input)):
         return func(input, weight, bias)
-    if torch.is_autocast_enabled(input.device.type):
-        with torch.autocast(input.device.type, enabled=False):
-            return Product.apply(input.float(), weight, bias, fold.clients, LINEAR, leaf.gradient)
-    return Product.apply(input, weight, bias, fold.clients, LINEAR, leaf.gradient)
+    matrices = leaf.matrices() if leaf else Matrices(weight[None])
+    if not torch.is_autocast_enabled(input.device.type):
+        return Product.apply(input, weight, bias, matrices, LINEAR)
+    if fold.clients == 1:
+        return func(input, weight, bias)
+    with torch.autocast(input.device.type, enabled=False):
+        return Product.apply(input.float(), weight, bias, matrices, LINEAR)
+
+
+def _is_frozen(weight: Tensor, input: Tensor) -> bool:
+    """A stack puts plain tensors in place of the parameters that train, so those that remain are frozen."""
+    return isinstance(weight, torch.nn.Parameter) and not torch.is_autocast_enabled(input.device.type)
+
+
+def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
+    out = func(input, inplace=True) if inplace else func(input)
+    fold.last_relu = None if inplace else (input, out, input._version)
+    return out
+
+
+def _max_pool(fold: Folding, func: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Pooling and ReLU commute, and with pooling first the ReLU's backward pass has a fraction of the work."""
+    before, after, version = fold.last_relu or (input, None, 0)
+    if input is after and before._version == version and not input._version and not kwargs.get("return_indices"):
+        return func(before, *args, **kwargs).relu()
+    return func(input, *args, **kwargs)
 
 
 def _group_norm(fold: Folding, func: Callable, input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Tensor:
@@ -207,5 +236,8 @@ FOLDING_RULES: dict[Callable, Callable] = {
     functional.linear: _linear,
     functional.group_norm: _group_norm,
     functional.layer_norm: _layer_norm,
+    functional.relu: _relu,
+    torch.relu: _relu,
+    functional.max_pool2d: _max_pool,
     Tensor.view: _view,
 }

@@ -11,26 +11,36 @@ from fedray.settings.sections import Local
 from fedray.training.batches import Batch
 from fedray.training.feed import Feed
 from fedray.training.products import Gradient
-from fedray.training.stack import Stack
+from fedray.training.stack import Network, Stack
+from fedray.vectors import Weights
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 def train(
-    stack: Stack, feed: Feed, batches: Iterable[Batch], local: Local, lr: float, corrections: list[Correction]
-) -> np.ndarray:
-    """Train the stack in place. Returns each client's mean loss over the samples it processed."""
-    device = stack.network.device
-    optimiser = _Optimiser(stack, local, lr, corrections)
-    totals, samples = torch.zeros(len(corrections), device=device), np.zeros(len(corrections))
-    for batch in batches:
-        active = len(batch.counts)
-        logits = stack.forward(feed.images(batch.rows, batch.moves), batch.counts)
-        losses = (feed.losses(logits, batch.rows) * torch.from_numpy(batch.shares).to(device)).sum(0)
-        optimiser.step(stack.backward(losses.sum()), active)
-        totals[:active].addcmul_(losses.detach(), totals.new_tensor(batch.counts))
-        samples[:active] += batch.counts
-    return totals.cpu().numpy() / samples
+    network: Network,
+    models: list[Weights],
+    feed: Feed,
+    batches: Iterable[Batch],
+    local: Local,
+    lr: float,
+    corrections: list[Correction],
+    most_rows: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each client: its mean loss over the samples it processed, its change in the parameters, and its buffers."""
+    corrected = any(correction.pull or correction.offset is not None for correction in corrections)
+    plain = local.optimizer == "sgd" and not (corrected or local.momentum or local.weight_decay or local.clip)
+    totals, samples = torch.zeros(len(models), device=network.device), np.zeros(len(models))
+    with network.stack(models, "train", most_rows if plain else None) as stack:
+        optimiser = _Optimiser(stack, local, lr, corrections)
+        for batch in batches:
+            active = len(batch.counts)
+            logits = stack.forward(feed.images(batch.rows, batch.moves), batch.counts)
+            losses = (feed.losses(logits, batch.rows) * torch.from_numpy(batch.shares).to(network.device)).sum(0)
+            optimiser.step(stack.backward(losses.sum()), active)
+            totals[:active].addcmul_(losses.detach(), totals.new_tensor(batch.counts))
+            samples[:active] += batch.counts
+        return totals.cpu().numpy() / samples, *stack.results()
 
 
 class _Optimiser:
@@ -55,6 +65,7 @@ class _Optimiser:
             (weights, drift, *(torch.zeros_like(weights) for _ in range(moments)))
             for weights, drift in zip(stack.parameters, drifts)
         ]
+        self.deferred = stack.deferred
         self.steps = stack.starts[0].new_zeros(len(corrections), 1)
 
     def step(self, gradients: list[Gradient], active: int) -> None:
@@ -68,8 +79,11 @@ class _Optimiser:
             gradients = [Gradient(tensor * factor) for tensor in dense]
         if self.adam:
             self.steps[:active] += 1
-        for gradient, state in zip(gradients, states):
-            self._update(gradient, *state)
+        for index, (gradient, state) in enumerate(zip(gradients, states)):
+            if index in self.deferred:
+                self.deferred[index].add(gradient, -self.lr)
+            else:
+                self._update(gradient, *state)
 
     def _update(self, gradient: Gradient, weights: Tensor, drift: Tensor | None, *moments: Tensor) -> None:
         """The rule for one tensor. The corrected gradient is summed straight into whatever the rule adds it to."""

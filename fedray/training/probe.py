@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from fedray.errors import InputError
 from fedray.models.layout import Layout, Slot, Window
@@ -22,6 +23,7 @@ from fedray.training.folding import as_products
 from fedray.training.stack import Mode, Network, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _STACKABLE_PARAMETERS = 2_000_000
 
 
@@ -54,13 +56,8 @@ def probe(module: nn.Module, image: tuple[int, ...], classes: int, frozen_statis
     with seeded(stream(0, "probe")):
         trial = _Trial(copy.deepcopy(module), plain, image, classes, frozen_statistics)
         plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
-        slots = [
-            replace(slot, channels_last=True, window=None if mixed or len(windows) > 1 else next(iter(windows)))
-            if (windows := trial.watch.windows.get(id(trial.tensors[slot.name])))
-            else slot
-            for slot in plain.parameters
-        ]
-        rewritten = replace(plain, parameters=tuple(slots), rewritten=True)
+        slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
+        rewritten = replace(plain, parameters=slots, rewritten=True)
         if not trial.agrees(rewritten, 1):
             return plain
         all_train = all(parameter.requires_grad for parameter in module.parameters())
@@ -70,25 +67,42 @@ def probe(module: nn.Module, image: tuple[int, ...], classes: int, frozen_statis
 
 
 class _Watch(TorchFunctionMode):
-    """Turns dropout off, and notes the largest tensor and how each kernel is used."""
+    """Turns dropout off, and notes the largest tensor and how each parameter is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int = 0) -> None:
         super().__init__()
-        self.largest = 0
-        self.windows: dict[int, set[Window | None]] = defaultdict(set)
+        self.samples, self.largest = samples, 0
+        self.uses: dict[int, list[Window | str]] = defaultdict(list)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in _DROPOUTS:
             return args[0]
         result = func(*args, **(kwargs or {}))
+        call = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **dict(zip(_ARGUMENTS, args)), **(kwargs or {})}
+        use: Window | str = "other"
         if func in (functional.conv2d, functional.conv3d):
-            names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-            call = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **dict(zip(names, args)), **(kwargs or {})}
-            plan = as_products(call["input"], call["weight"].shape, *(call[name] for name in names[3:]))
-            self.windows[id(call["weight"])].add(plan and plan.window)
+            plan = as_products(call["input"], call["weight"].shape, *(call[name] for name in _ARGUMENTS[3:]))
+            use = (plan and plan.window) or "convolution"
+        elif func is functional.linear and call["input"].shape[:-1] == (self.samples,):
+            use = "linear"
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, nn.Parameter) and not isinstance(
+                result, int | torch.Size | torch.dtype | torch.device
+            ):
+                self.uses[id(value)].append(use if value is call.get("weight") else "other")
         if isinstance(result, Tensor) and result._base is None:
             self.largest = max(self.largest, result.numel())
         return result
+
+    def refine(self, slot: Slot, tensor: Tensor, mixed: bool) -> Slot:
+        """The slot with the faster form that its uses, in one pass of each mode, allow."""
+        uses = self.uses[id(tensor)]
+        if uses == ["linear", "linear"] and len(slot.shape) == 2:
+            return replace(slot, plain_linear=not mixed)
+        if not uses or {"other", "linear"} & set(uses):
+            return slot
+        window = uses[0] if len(set(uses)) == 1 and isinstance(uses[0], tuple) and not mixed else None
+        return replace(slot, channels_last=True, window=window)
 
 
 class _Trial:
@@ -101,7 +115,7 @@ class _Trial:
         self.images = torch.randn(self.counts[0], 2, *image)
         self.targets = torch.randn(self.counts[0], 2, classes)
         self.targets[self.counts[1] :, 1] = 0
-        self.watch = _Watch()
+        self.watch = _Watch(self.counts[0])
         self.expected = [self._run_plain(0)]
 
     def agrees(self, layout: Layout, clients: int) -> bool:

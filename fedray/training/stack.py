@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedray.models.layout import Layout, Slot
 from fedray.training.determinism import borrow
 from fedray.training.folding import FOLDING_RULES, PLAIN_RULES, Folding, Leaf
-from fedray.training.products import Gradient
+from fedray.training.products import Deferred, Gradient
 from fedray.vectors import Vector, Weights
 
 Mode = Literal["train", "score", "predict"]
@@ -59,11 +59,12 @@ class Network:
                 table[key] = tensor
 
     @contextlib.contextmanager
-    def stack(self, models: list[Weights], mode: Mode) -> Iterator["Stack"]:
+    def stack(self, models: list[Weights], mode: Mode, samples: int | None = None) -> Iterator["Stack"]:
+        """`samples`, if given, promises plain SGD on that many rows at most, which lets linear layers defer steps."""
         set_mode(self.module, mode, self.frozen_statistics)
         self.bind({name: self.tensors[name].clone() for name in self.scratch})
         try:
-            yield Stack(self, models, mode)
+            yield Stack(self, models, mode, samples)
         finally:
             self.bind(self.tensors)
 
@@ -75,10 +76,18 @@ class Network:
 
 
 class Stack:
-    def __init__(self, network: Network, models: list[Weights], mode: Mode) -> None:
+    def __init__(self, network: Network, models: list[Weights], mode: Mode, samples: int | None) -> None:
         self.network, self.mode, layout = network, mode, network.layout
         self.starts = network.split([model.parameters for model in models], layout.segments)
-        self.parameters = [_own(start) if mode == "train" else start.contiguous() for start in self.starts]
+        self.deferred = {
+            index: Deferred(self.starts[index], slot.shape, samples)
+            for index, slot in enumerate(layout.parameters)
+            if samples and slot.plain_linear and Deferred.pays(slot.shape, samples)
+        }
+        self.parameters = [
+            start if index in self.deferred else _own(start) if mode == "train" else start.contiguous()
+            for index, start in enumerate(self.starts)
+        ]
         buffers = network.split([model.buffers for model in models], layout.buffer_segments)
         self.buffers = []
         for slot, values in zip(layout.buffers, buffers):
@@ -126,17 +135,21 @@ class Stack:
         """Each client's change in the parameters, and its buffers, as clients × entries."""
         layout, clients = self.network.layout, len(self.parameters[0])
         deltas = torch.empty(clients, layout.size, device=self.network.device)
-        for segment, now, start in zip(layout.segments, self.parameters, self.starts):
-            torch.sub(now, start, out=deltas[:, segment])
+        for index, (segment, now, start) in enumerate(zip(layout.segments, self.parameters, self.starts)):
+            if index in self.deferred:
+                self.deferred[index].multiply_out(deltas[:, segment])
+            else:
+                torch.sub(now, start, out=deltas[:, segment])
         buffers = torch.cat([deltas[:, :0], *self.buffers], dim=1)
         return deltas.cpu().numpy(), buffers.float().cpu().numpy()
 
     def _activate(self, clients: int) -> None:
         layout, self.active = self.network.layout, clients
-        leaves = [
-            Leaf(slot, _folded(values[:clients], slot).detach().requires_grad_(), Gradient())
-            for slot, values in zip(layout.parameters, self.parameters)
-        ]
+        leaves = []
+        for index, (slot, values) in enumerate(zip(layout.parameters, self.parameters)):
+            # A deferred layer's own tensor is never read: it only stands for the layer.
+            tensor = _folded(values[: 1 if index in self.deferred else clients], slot).detach().requires_grad_()
+            leaves.append(Leaf(slot, tensor, values[:clients], self.deferred.get(index)))
         self.leaves = {id(leaf.tensor): leaf for leaf in leaves}
         self.bound_buffers = {s.name: _folded(values[:clients], s) for s, values in zip(layout.buffers, self.buffers)}
         self.network.bind({leaf.slot.name: leaf.tensor for leaf in leaves} | self.bound_buffers)

@@ -1,0 +1,77 @@
+"""Which clients train together, and the order in which their updates are summed.
+
+Both follow from the settings alone. Stacks are the leaves of a binary tree and sums follow its branches, so however
+the tree is cut among actors, every addition is the same one and the result has the same bytes.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fedray.experiment import Experiment
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# How large a stack may grow before it falls out of a core's caches, or a GPU's memory: in entries of its largest
+# activation, in parameters, and in clients.
+STACK_LIMITS = {"cpu": (800_000, 5_000_000, 25), "cuda": (2**26, 2**27, 256)}
+_CHEAP_TO_SEND = 1_000_000
+
+
+@dataclass(frozen=True)
+class Fork(Generic[T]):
+    left: "T | Fork[T]"
+    right: "T | Fork[T]"
+
+
+def fold(tree: T | Fork[T], leaf: Callable[[T], U], join: Callable[[U, U], U]) -> U:
+    return join(fold(tree.left, leaf, join), fold(tree.right, leaf, join)) if isinstance(tree, Fork) else leaf(tree)
+
+
+def cut(tree: T | Fork[T], depth: int, branch: Callable[[T | Fork[T]], U]) -> U | Fork[U]:
+    """The top levels of a tree, with each branch below them turned into a leaf."""
+    if depth and isinstance(tree, Fork):
+        return Fork(cut(tree.left, depth - 1, branch), cut(tree.right, depth - 1, branch))
+    return branch(tree)
+
+
+def depth_for(actors: int, model_size: int) -> int:
+    """Several branches an actor, so that a faster one takes more; but just one where sums are costly to send."""
+    one_each = actors == 1 or (actors.bit_count() == 1 and model_size > _CHEAP_TO_SEND)
+    return actors.bit_length() + (-1 if one_each else 1)
+
+
+def stack_width(experiment: Experiment, device: str) -> int:
+    layout, settings = experiment.layout, experiment.settings
+    assert layout
+    activations, parameters, clients = STACK_LIMITS[device]
+    batch = min(settings.local.batch_size, int(experiment.sizes.max()))
+    fitting = max(1, min(activations // (layout.activations * batch), parameters // layout.size, clients))
+    return (settings.runtime.stack or fitting) if layout.stackable else 1
+
+
+def stacks(items: list[T], size: Callable[[T], int], width: int) -> list[list[T]]:
+    """Runs of clients in order of falling size, none with much over half the work."""
+    most = math.ceil(len(items) / (math.ceil(len(items) / width / 2) * 2))
+    limit, groups, load = sum(map(size, items)) * 0.52, list[list[T]](), 0
+    for item in sorted(items, key=size, reverse=True):
+        if not groups or len(groups[-1]) == most or load + size(item) > limit:
+            groups.append([])
+            load = 0
+        groups[-1].append(item)
+        load += size(item)
+    return groups
+
+
+def balanced(leaves: list[T], work: Callable[[T], int]) -> T | Fork[T]:
+    """A tree whose two sides have about the same work at every fork."""
+    if len(leaves) == 1:
+        return leaves[0]
+    sides, loads = (list[T](), list[T]()), [0, 0]
+    for leaf in sorted(leaves, key=work, reverse=True):
+        lighter = int(loads[1] < loads[0])
+        sides[lighter].append(leaf)
+        loads[lighter] += work(leaf)
+    return Fork(balanced(sides[0], work), balanced(sides[1], work))

@@ -1,0 +1,197 @@
+"""What comparisons and studies share: a file with a `base`, an output folder, a parent run, and a pool to fill."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from pydantic import Field, PositiveInt
+
+from fedray import files
+from fedray.errors import InputError
+from fedray.parts import Section
+from fedray.settings import loading, trees
+from fedray.settings.schema import Settings
+from fedray.tracking import places
+
+if TYPE_CHECKING:
+    from fedray.driver import OnRound, Role
+    from fedray.runtime.crew import Crew
+    from fedray.session import Session
+    from fedray.tracking.folder import RunFolder
+
+T = TypeVar("T")
+IDENTITY = "identity.json"
+MAX_RUNS = 100_000
+
+
+class CampaignFile(Section):
+    output: str = Field(description="The folder for everything. Default: `runs/` and the file's own name.")
+    base: dict[str, Any] = Field({}, description="The settings that all runs start from.")
+    parallel: PositiveInt | None = Field(None, description="Runs at once. Default: one for each actor, up to 16.")
+
+    @classmethod
+    def load(cls, source: loading.Source, overrides: Mapping[str, Any] | None) -> Self:
+        """An override that is not a key of the file itself is one of `base`."""
+        given, folder = loading.read(source)
+        tree = trees.plain(given)
+        if not isinstance(tree.get("base") or {}, dict):
+            raise InputError("base is a section: give it a run's keys and values.")
+        tree = cls.anchored({**tree, "base": trees.normalise(tree.get("base") or {}, folder)}, folder)
+        layer: dict[str, Any] = {}
+        for key, value in (overrides or {}).items():
+            top, _, rest = key.partition(".")
+            if top == "base" or top in Settings.model_fields.keys() - cls.model_fields.keys():
+                layer |= value if key == "base" else {key.removeprefix("base."): value}
+            else:
+                extra = cls.anchored({top: trees.plain({rest: value} if rest else value)}, Path.cwd())[top]
+                tree[top] = {**(tree.get(top) or {}), **extra} if rest else extra
+        tree["base"] = trees.merge(tree["base"], trees.normalise(layer, Path.cwd()))
+        if "output" in tree["base"]:
+            raise InputError("base.output would be ignored. Set output at the top of the file.")
+        named = Path("runs", Path(source).stem) if isinstance(source, str | os.PathLike) else places.new_output()
+        return loading.validate(cls, {**tree, "output": str(places.lasting(str(tree.get("output") or named)))})
+
+    @classmethod
+    def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Take the paths in some of the file's keys from `folder`."""
+        return {**tree, "output": trees.absolute(str(tree["output"]), folder)} if tree.get("output") else tree
+
+    def settings(self, folder: str, *layers: Mapping[str, Any]) -> Settings:
+        """One run's settings. Paths in the layers are already absolute."""
+        return loading.load(self.base, *layers, {"output": Path(self.output, folder)})
+
+
+def anchored_values(key: str, values: Any, folder: Path) -> Any:
+    """A list of values for one key, with any paths taken from `folder`."""
+    return [trees.anchor(key, value, folder) for value in values] if isinstance(values, list) else values
+
+
+class Campaign:
+    """The runs of one output folder."""
+
+    def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings]) -> None:
+        from fedray.driver import placed
+        from fedray.experiment import Experiment
+        from fedray.session import POOL_KEYS
+
+        self.file, self.session, self.output, self.first = file, session, Path(file.output), placed(examples[0])
+        for settings in examples:
+            if settings.runtime.model_dump(include=POOL_KEYS) != self.first.runtime.model_dump(include=POOL_KEYS):
+                raise InputError(
+                    f"runtime: all runs share one pool, so set {', '.join(sorted(POOL_KEYS))} in base only."
+                )
+        self.fingerprints = []
+        for settings in sorted(examples, key=lambda settings: settings.data.name):
+            dataset = session.dataset(placed(settings).data)
+            self.fingerprints.append((settings, Experiment.prepare(settings, dataset).fingerprints(dataset)))
+
+    def start_pool(self, most_runs: int) -> None:
+        if self.first.tracking.enabled:
+            self.session.mirror.start()
+        self.crews = self.session.crews(self.first.runtime, 10 * most_runs, min(self.file.parallel or 16, most_runs))
+
+    def refusals(self, examples: list[Settings]) -> Iterator[InputError | None]:
+        """For each run, what only the model can show: that it builds and fits, and that its deadline can be met."""
+        from fedray.driver import placed
+        from fedray.experiment import Experiment
+
+        layouts = {}
+        for settings in examples:
+            dataset = self.session.dataset(placed(settings).data)
+            experiment, key = (
+                Experiment.prepare(settings, dataset),
+                repr((settings.model, settings.lora, settings.data)),
+            )
+            if key not in layouts:
+                layouts[key] = self.crews[0].inspect(experiment, dataset).layout
+            try:
+                replace(experiment, layout=layouts[key]).timeline()
+            except InputError as error:
+                yield error
+            else:
+                yield None
+
+    def check_identity(self, identity: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Hold each named group of settings to what it was in earlier calls. Returns the old groups and the new."""
+        from fedray.tracking.folder import check_vacant
+
+        path = self.output / IDENTITY
+        if not path.exists():
+            check_vacant(self.output)
+            return identity
+        earlier = files.read_json(path)["groups"]
+        for name in identity.keys() & earlier.keys():
+            for key in sorted(identity[name].keys() | earlier[name].keys()):
+                if (then := earlier[name].get(key)) != (now := identity[name].get(key)):
+                    raise InputError(
+                        f"output: {self.output} was run with {key} = {then!r} in {name}, not {now!r}. "
+                        "Choose another output, so that results do not mix."
+                    )
+        return earlier | identity
+
+    @contextlib.contextmanager
+    def opened(self, identity: dict[str, dict[str, Any]], params: dict[str, Any]) -> Iterator[None]:
+        """Hold the output folder, and keep its parent run in MLflow in the right state."""
+        from fedray.terminal import console
+        from fedray.tracking.folder import FORMAT, claimed
+        from fedray.tracking.mirror import Entry
+
+        tracking = self.first.tracking
+        entry = Entry(str(self.output), str(tracking.uri), tracking.experiment, self.output.name, params)
+        post = self.session.mirror.post if tracking.enabled else lambda entry: None
+        with claimed(self.output):
+            files.write_json(self.output / IDENTITY, {"format": FORMAT, "groups": self.check_identity(identity)})
+            post(entry)
+            try:
+                yield
+            except KeyboardInterrupt:
+                post(replace(entry, status="KILLED"))
+                console(stderr=True).print("Stopped. Run the same command again to finish what is missing.")
+                raise
+            except BaseException:
+                post(replace(entry, status="FAILED"))
+                raise
+            post(replace(entry, status="FINISHED"))
+            self.session.mirror.flush()
+
+    def run(self, settings: Settings, role: "Role", crew: "Crew", on_round: "OnRound | None" = None) -> "RunFolder":
+        """Start a run, or continue it if an earlier call did."""
+        from fedray import driver
+        from fedray.tracking.progress import Display
+
+        resuming = Path(str(settings.output), "config.yaml").exists()
+        options: dict[str, Any] = {"resuming": resuming, "on_round": on_round, "role": role, "crew": crew}
+        return driver.execute(driver.placed(settings), self.session, Display(), **options)
+
+    def settle(self, path: Path, role: "Role", status: str) -> None:
+        """Give an ended run its end state in MLflow, which a kill may have come before."""
+        from fedray import driver
+
+        link = files.read_json(path / "mlflow.json") if (path / "mlflow.json").exists() else {}
+        if self.first.tracking.enabled and (path / "config.yaml").exists() and link.get("status") != status:
+            settings = loading.load(path / "config.yaml", {"output": path, "tracking": self.first.tracking})
+            self.session.mirror.post(driver.mlflow_entry(settings, role, status))
+
+    def taking(self, queue: deque[T]) -> Iterator[T]:
+        """Items for one of several threads, until there are none or the pool has been ended."""
+        with contextlib.suppress(IndexError):
+            while self.session.pool[1]:
+                yield queue.popleft()
+
+    def fill_pool(self, work: Callable[["Crew"], None]) -> None:
+        """Call `work` with each crew, side by side."""
+        if len(self.crews) == 1:
+            return work(self.crews[0])
+        with ThreadPoolExecutor(len(self.crews)) as threads:
+            try:
+                for future in as_completed([threads.submit(work, crew) for crew in self.crews]):
+                    future.result()
+            except BaseException:
+                self.session.discard_crews()  # Which ends the other threads' runs too.
+                raise
+        return None

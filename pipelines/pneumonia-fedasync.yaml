@@ -1,0 +1,7 @@
+# PneumoniaMNIST with FedProx, FedVG and top-Q together, mixing in each update as it arrives.
+data: {name: pneumoniamnist}
+rounds: 20
+algorithm: {kind: fedprox, mu: 0.01}
+weighting: {kind: fedvg}
+compression: {kind: topq, q: 0.05}
+schedule: {kind: fedasync}

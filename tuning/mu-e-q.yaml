@@ -1,0 +1,15 @@
+# FedProx's μ, local epochs E and top-Q's share, under a budget of simulated time on a slow uplink.
+# More epochs and a larger Q each make a round longer, so each must earn its cost.
+base:
+  data: {name: pneumoniamnist}
+  rounds: 1000 # The budget ends a trial first.
+  stop: {sim_seconds: 60}
+  devices: {upload_mbps: 0.2}
+  algorithm: {kind: fedprox}
+  compression: {kind: topq}
+space:
+  algorithm.mu: {low: 1e-4, high: 1, log: true}
+  local.epochs: {low: 1, high: 5}
+  compression.q: {low: 0.001, high: 0.5, log: true}
+objectives: [val_auc]
+trials: 30

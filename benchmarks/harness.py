@@ -54,7 +54,7 @@ class Timing:
 
 
 def install_peers():
-    """An environment of their own, since Flower pins another Ray. It borrows this one's PyTorch, so all share a build."""
+    """An environment of their own, since Flower pins another Ray. It borrows this one's PyTorch."""
     if not (PEERS / "bin/flwr").exists():
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
         (next(PEERS.glob("lib/*/site-packages")) / "shared.pth").write_text(sysconfig.get_path("purelib"))

@@ -73,14 +73,14 @@ class Dispatcher:
             if job.version in self.state.versions and job.serial not in self.calls and firsts[job.client] is job
         ]
 
-    def _submit(self, tree: list[Job] | Fork[list[Job]], summed: bool) -> Call:
+    def _submit(self, tree: list[Job] | Fork, summed: bool) -> Call:
         jobs = grouping.fold(tree, list, operator.add)
         versions = sorted({job.version for job in jobs})
 
         def order(job: Job) -> Order:
             return Order(job.serial, job.client, job.round, versions.index(job.version), self.clients.get(job.client))
 
-        orders = grouping.fold(tree, lambda stack: list(map(order, stack)), Fork)  # type: ignore[arg-type]
+        orders: object = grouping.fold(tree, lambda stack: list(map(order, stack)), Fork)
         models = [self.state.versions[version] for version in versions]
         sent = [self.pool.share(models[0])] if len(models) == 1 else models
         memory = self.pool.share(self.state.model.memory) if self.settings.algorithm.remembers else None

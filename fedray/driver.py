@@ -53,7 +53,7 @@ def mlflow_entry(settings: Settings, role: Role, status: str = "RUNNING") -> Ent
         experiment=tracking.experiment,
         name=role.name or output.name,
         params={**trees.flatten(manifest.public(settings)), **role.params},
-        parent=role.parent and str(role.parent),
+        parent=str(role.parent) if role.parent else None,
         status=status,
         log_model=role.parent is None if tracking.model is None else tracking.model,
     )

@@ -7,7 +7,7 @@ the tree is cut among actors, every addition is the same one and the result has 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 from fedray.experiment import Experiment
 
@@ -21,16 +21,18 @@ _CHEAP_TO_SEND = 1_000_000
 
 
 @dataclass(frozen=True)
-class Fork(Generic[T]):
-    left: "T | Fork[T]"
-    right: "T | Fork[T]"
+class Fork:
+    """Each side is a leaf or another fork."""
+
+    left: Any
+    right: Any
 
 
-def fold(tree: T | Fork[T], leaf: Callable[[T], U], join: Callable[[U, U], U]) -> U:
+def fold(tree: Any, leaf: Callable[[Any], U], join: Callable[[U, U], U]) -> U:
     return join(fold(tree.left, leaf, join), fold(tree.right, leaf, join)) if isinstance(tree, Fork) else leaf(tree)
 
 
-def cut(tree: T | Fork[T], depth: int, branch: Callable[[T | Fork[T]], U]) -> U | Fork[U]:
+def cut(tree: Any, depth: int, branch: Callable[[Any], U]) -> U | Fork:
     """The top levels of a tree, with each branch below them turned into a leaf."""
     if depth and isinstance(tree, Fork):
         return Fork(cut(tree.left, depth - 1, branch), cut(tree.right, depth - 1, branch))
@@ -65,7 +67,7 @@ def stacks(items: list[T], size: Callable[[T], int], width: int) -> list[list[T]
     return groups
 
 
-def balanced(leaves: list[T], work: Callable[[T], int]) -> T | Fork[T]:
+def balanced(leaves: list[T], work: Callable[[T], int]) -> T | Fork:
     """A tree whose two sides have about the same work at every fork."""
     if len(leaves) == 1:
         return leaves[0]

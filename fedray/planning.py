@@ -25,7 +25,7 @@ class Plan:
 
     @classmethod
     def of(cls, experiment: Experiment, dataset: Dataset) -> "Plan":
-        experiment, events, buffered = with_plain_layout(experiment), [], []
+        experiment, events, buffered = with_plain_layout(experiment), [], list[Event]()
         settings, timeline = experiment.settings, experiment.timeline()
         clock = timeline.clock
         while not settings.is_over(experiment.totals(clock)):

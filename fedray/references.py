@@ -1,10 +1,12 @@
 """Users' own code, named in the settings as `[folder/]module:attribute`."""
 
 import importlib
+import io
 import operator
 import re
 import sys
 import sysconfig
+import types
 import weakref
 from pathlib import Path
 from typing import Any
@@ -73,6 +75,14 @@ def pack(value: Any) -> bytes:
     """Serialise a value for another process. Users' modules go with it, since other nodes lack their files."""
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if not isinstance(item, types.CodeType):
+                return super().reducer_override(item)
+            # cloudpickle blanks the file's name, which a traceback into the user's code needs.
+            build, arguments = self.dispatch_table[types.CodeType](item)
+            return _code_from, (item.co_filename, build, arguments)
+
     modules = [
         module
         for name, module in (list(sys.modules.items()) if _user_folders else ())
@@ -81,10 +91,15 @@ def pack(value: Any) -> bytes:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(value)
+        Pickler(packed := io.BytesIO()).dump(value)
+        return packed.getvalue()
     finally:
         for module in set(modules):
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _code_from(file: str, build: Any, arguments: tuple) -> types.CodeType:
+    return build(*arguments).replace(co_filename=file)
 
 
 def _user_file(module_name: str) -> Path | None:

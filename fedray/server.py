@@ -71,11 +71,12 @@ class Server:
         needed = {job.version for job in state.clock.in_flight} | {state.clock.version}
         state.versions = {version: weights for version, weights in state.versions.items() if version in needed}
 
+        trained = sum(size for _, size in losses)
         state.record = {
             **self.experiment.totals(state.clock),
             "accepted": len(losses),
             "dropped": len(events) - len(losses),
-            "train_loss": float(np.average(np.array(losses)[:, 0], weights=np.array(losses)[:, 1])) if losses else None,
+            "train_loss": float(sum(loss * size for loss, size in losses) / trained) if losses else None,
         }
         failure = self._failure(events)
         if not failure and (
@@ -83,7 +84,7 @@ class Server:
         ):
             self._evaluate()
         state.record["wall_seconds"] = round(time.monotonic() - self.began, 4)
-        state.log_sizes = self.folder.append([state.record], settled)
+        state.log_sizes = self.folder.append([state.record], sorted(settled, key=lambda e: (e.finished, e.client)))
         if failure:
             raise failure
         if self.checkpoints.due:
@@ -96,7 +97,7 @@ class Server:
             self.play_round()
 
     def finish(self, test: bool) -> dict[str, Any]:
-        """Write the model, and return the result. Trials pass `test=False`, so that no search can see the test split."""
+        """Write the model, and return the result. Trials pass `test=False`: no search may see the test split."""
         state = self.state
         self._checkpoint()
         if "val_loss" not in state.record:

@@ -91,7 +91,7 @@ def fit(pixels: np.ndarray, shape: Shape) -> np.ndarray:
         raise InputError(f"Images of shape {pixels.shape} cannot be made {shape}: only 2D grey and RGB are converted.")
     dtype = np.uint8 if pixels.dtype == np.uint8 else np.float32
     planes = [Image.fromarray(np.ascontiguousarray(plane, dtype)) for plane in np.moveaxis(pixels, 2, 0)]
-    resized = np.stack([plane.resize((size[1], size[0]), Image.Resampling.BILINEAR) for plane in planes], axis=2)
+    resized = np.dstack([np.asarray(plane.resize((size[1], size[0]), Image.Resampling.BILINEAR)) for plane in planes])
     if resized.shape[2] > channels:
         luma = resized @ np.array([[0.299], [0.587], [0.114]], np.float32)
         return (np.rint(luma) if dtype == np.uint8 else luma).astype(dtype)

@@ -67,12 +67,15 @@ def write_comparison(
 ) -> None:
     header, rows = summary_table(summary, grid, metric)
     targets = ", ".join(f"{target:.3f}" for target in runs["target"].dropna().unique())
-    caption = (
-        f"Mean ± standard deviation over seeds. p is a paired Wilcoxon test against {baseline}, with Holm's "
-        f"correction. The target is a validation accuracy of {targets or 'n/a'}{', cell by cell' * bool(grid)}; "
+    scores_note = f"Mean ± standard deviation over seeds. p: paired Wilcoxon test against {baseline}, Holm-corrected."
+    costs_note = (
+        f"The target is a validation accuracy of {targets or 'n/a'}{', cell by cell' * bool(grid)}; "
         "(k of n) marks a mean over only the k runs that reached it."
     )
-    files.write(output / "summary.md", tables.as_markdown(header, rows) + "\n" + tables.markdown_text(caption) + "\n")
+    files.write(
+        output / "summary.md",
+        tables.as_markdown(header, rows) + "\n" + tables.markdown_text(f"{scores_note} {costs_note}") + "\n",
+    )
     files.write(output / "summary.tex", tables.as_latex(header, rows))
     done, methods = runs[runs["status"] == "finished"], list(runs["method"].unique())
     counts = {
@@ -84,7 +87,10 @@ def write_comparison(
     page = Page(
         output / "report.html", f"Comparison {output.name}", {k: str(v) for k, v in counts.items()}, ("svg", "pdf")
     )
-    page.table("Results", header, rows, caption)
+    costs = len(header) - len(_COLUMNS)
+    page.table("Results", header[:costs], [row[:costs] for row in rows], scores_note)
+    labels = len(grid) + 1
+    page.table("Costs", header[:labels] + header[costs:], [row[:labels] + row[costs:] for row in rows], costs_note)
     if len(done) < len(runs):
         failed = runs.loc[runs["status"] != "finished", ["method", *grid, "seed", "error"]]
         page.table("Failed runs", list(failed.columns), failed.map(str).to_numpy().tolist())

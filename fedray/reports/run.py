@@ -112,7 +112,7 @@ def _timeline(page: Page, events: Events, clients: int) -> None:
     drawn, by_client = events[: JOBS_DRAWN if clients > FEW else 8 * max(clients, 10)], clients <= FEW
     caption = "Each bar is a job, from download to arrival. A late job is cut off at the cross, where its round closed."
     caption += f" These are the first {len(drawn)} of {len(events):,}." if len(drawn) < len(events) else ""
-    closings = {}
+    closings: dict[int, float] = {}
     for event in events:
         closings.setdefault(event["round"] - 1, event["started"])
     with page.figure("timeline", "Timeline", caption, height=min(1.6 + 0.14 * clients, 5)) as (ax,):

@@ -106,7 +106,7 @@ class RayCrew:
     def __init__(self, cluster: Cluster, size: int) -> None:
         self.cluster, self.actors = cluster, cluster.client_actors(size)
         self.opening: tuple[Any, ...] = ()
-        self.closed = False
+        self.round, self.closed = 0, False
         self._start_server()
 
     @property

@@ -51,7 +51,7 @@ def connected(runtime: Runtime) -> Iterator[bool]:
 def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
     import ray
     from ray._private import node, ray_constants, utils
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     # Socket paths are capped at 107 bytes, which a long TMPDIR would pass.
     folder = tempfile.mkdtemp(prefix="fedray", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")

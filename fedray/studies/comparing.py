@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import xxhash
 from pydantic import Field, model_validator
@@ -53,13 +53,13 @@ class ComparisonFile(CampaignFile):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field({}, description="Keys, and the values to cross.")
     seeds: list[int] = Field([], description="Default: the base's seed alone.")
     baseline: str | None = Field(None, description="The method that others are tested against. Default: the first.")
-    metric: Literal[*SCORES, "worst_tenth_accuracy"] = Field(
-        "test_accuracy", description="The main one in tables and plots."
-    )  # type: ignore[valid-type]
+    metric: str = Field("test_accuracy", description="The main one in tables and plots.")
     target_accuracy: Share | None = Field(None, description="On validation. Default: 95% of the baseline's final mean.")
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
+        if self.metric not in (scores := METRICS[: -len(COSTS)]):
+            raise BadKey("metric", f"unknown metric {self.metric!r}. {suggest(self.metric, scores)}")
         if self.baseline not in (None, *self.methods):
             raise BadKey(
                 "baseline", f"there is no method {self.baseline!r}. {suggest(str(self.baseline), self.methods)}"

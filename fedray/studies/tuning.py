@@ -150,7 +150,7 @@ class _Search:
         with self.lock:
             trial = interrupted or self.study.ask()
             drawn = self.file.draw(lambda key, spec, whole: _suggest(trial, key, spec, whole))
-        results, state, values = [], TrialState.COMPLETE, None
+        results, state, values = list[dict[str, Any]](), TrialState.COMPLETE, None
         try:
             for seed in _seeds(self.file):
                 settings = self.file.settings(str(self._folder(trial.number, seed)), drawn, {"seed": seed})
@@ -197,7 +197,7 @@ class _Search:
         sign = -1 if file.objectives[0] in MAXIMISED else 1
         best = min(front, key=lambda trial: (sign * trial.values[0], trial.number))
         winner = self._test_winner(best.number)
-        config = {**yaml_files.read(winner / "config.yaml"), "output": None}
+        config: dict[str, Any] = {**yaml_files.read(winner / "config.yaml"), "output": None}
         config["tracking"] |= self.campaign.first.tracking.model_dump(include={"report", "model"})
         header = f"# Trial {best.number}, the winner of its study.\n{SEARCHED_MARK}{', '.join(best.params)}\n"
         files.write(output / "best.yaml", header + yaml_files.dumps(config))

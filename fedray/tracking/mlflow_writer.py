@@ -150,7 +150,7 @@ def main() -> None:
     entries: dict[str, Entry] = {}
     failing: set[str] = set()
     while True:
-        messages, until = [], time.monotonic() + SYNC_SECONDS
+        messages, until = list[Any](), time.monotonic() + SYNC_SECONDS
         with contextlib.suppress(queue.Empty):
             while not messages or not inbox.empty() or (messages[-1] and "flush" not in messages[-1]):
                 messages.append(inbox.get(timeout=max(0, until - time.monotonic())))

@@ -73,7 +73,7 @@ class Printed(Display):
         )
         pairs = {
             "Worst tenth": f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients",
-            "Time": f"{result['rounds']} rounds, {result['sim_seconds']:,.1f} simulated s, {result['wall_seconds']:.1f} s",
+            "Time": "{rounds} rounds, {sim_seconds:,.1f} simulated s, {wall_seconds:.1f} s".format_map(result),
             "Traffic": f"{byte_size(result['bytes_up'])} up, {byte_size(result['bytes_down'])} down",
             "Output": str(folder.path),
         }

@@ -13,10 +13,8 @@ from fedray.training.determinism import borrow
 def resident(split: Split, device: torch.device) -> np.ndarray | Tensor:
     """A split's store: on the GPU if it fits in a quarter of the free memory, else where it is."""
     pixels = split.pixels
-    if device.type == "cuda" and pixels.dtype in (np.uint8, np.float32):
-        if pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4:
-            return borrow(pixels, device)
-    return pixels
+    fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4
+    return borrow(pixels, device) if fits and pixels.dtype in (np.uint8, np.float32) else pixels
 
 
 class Feed:

@@ -1,6 +1,7 @@
 """The one training loop. It trains a stack of clients, and knows no algorithm."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,7 @@ class _Optimiser:
                 -self.pull * x if drift is None else drift - self.pull * x for drift, x in zip(drifts, stack.starts)
             ]
         moments = 2 if self.adam else int(local.momentum > 0)
-        self.states = [
+        self.states: list[tuple[Any, ...]] = [
             (weights, drift, *(torch.zeros_like(weights) for _ in range(moments)))
             for weights, drift in zip(stack.parameters, drifts)
         ]
@@ -71,7 +72,7 @@ class _Optimiser:
     def step(self, gradients: list[Gradient], active: int) -> None:
         states = self.states
         if active < len(self.steps):
-            states = [tuple(None if tensor is None else tensor[:active] for tensor in state) for state in states]  # type: ignore[misc]
+            states = [tuple(None if tensor is None else tensor[:active] for tensor in state) for state in states]
         if self.local.clip:
             dense = [gradient.value(state[0]) for gradient, state in zip(gradients, states)]
             norms = torch.stack([tensor.norm(dim=1) for tensor in dense]).norm(dim=0)

@@ -1,0 +1,156 @@
+"""Models and methods as users write them."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fedray
+
+
+def normed(channels, classes, dropout=0.0):
+    layers = [nn.Conv2d(channels, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(36, 12), nn.Tanh(), nn.Dropout(dropout), nn.Linear(12, classes))
+
+
+def noisy(channels, classes):
+    return normed(channels, classes, dropout=0.3)
+
+
+def tiny_images(channels, classes):
+    """Its last convolutions see 2×2 and 1×1 images, as a ResNet's do."""
+    stages = [(channels, 64, 4), (64, 64, 1), (64, 64, 2), (64, 64, 1)]
+    layers = [layer for i, o, stride in stages for layer in (nn.Conv2d(i, o, 3, stride, 1), nn.Tanh())]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, classes))
+
+
+class Functional(nn.Module):
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.conv, self.group = nn.Conv2d(channels, 8, 3, padding=1), nn.GroupNorm(2, 8)
+        self.depthwise = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.fc, self.batch, self.layer = nn.Linear(128, 16, bias=False), nn.BatchNorm1d(16, eps=0.1), nn.LayerNorm(16)
+        self.twice, self.head = nn.Linear(16, 16), nn.Linear(16, classes)
+
+    def forward(self, x):
+        x = functional.relu(self.group(self.conv(x)))
+        x = functional.max_pool2d(x, 2) + functional.avg_pool2d(self.depthwise(x), 2)
+        x = self.layer(self.batch(self.fc(x.view(-1, 128))))
+        return functional.log_softmax(self.head(self.twice(self.twice(x).relu_())), dim=1)
+
+
+class Token(nn.Module):
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.embed, self.token = nn.Linear(8 * channels, 8), nn.Parameter(torch.zeros(1, 1, 8))
+        self.attend, self.head = nn.MultiheadAttention(8, 2, batch_first=True), nn.Linear(8, classes)
+
+    def forward(self, x):
+        tokens = torch.cat([self.token.expand(len(x), -1, -1), self.embed(x.movedim(1, -1).flatten(2))], dim=1)
+        return self.head(self.attend(tokens, tokens, tokens)[0][:, 0])
+
+
+class Wrapped(nn.Module):
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.linear = nn.Linear(64 * channels, classes)
+
+    def forward(self, x):
+        return self.linear(self.before(x).flatten(1))
+
+
+class Centred(Wrapped):
+    """Couples the samples of a batch, so padding or stacking would change it."""
+
+    def before(self, x):
+        return x - x.mean(dim=0)
+
+
+class Jittery(Wrapped):
+    def before(self, x):
+        return x + 0.1 * torch.randn_like(x) * random.random() * np.random.rand()
+
+
+class Broken(Wrapped):
+    def before(self, x):
+        raise ValueError("a bug in my model")
+
+
+class Lethal(Wrapped):
+    def before(self, x):
+        return os._exit(1) if len(x) == 13 else x
+
+
+class HangsOnce(Wrapped):
+    def before(self, x):
+        if len(x) == 13 and (marker := Path(os.environ["HANG_MARKER"])).exists():
+            marker.unlink()
+            time.sleep(600)
+        return x
+
+
+class Slow(Wrapped):
+    def before(self, x):
+        time.sleep(0.05 if len(x) == 13 else 0)
+        return x
+
+
+class Greedy(Wrapped):
+    def before(self, x):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def too_few_outputs(channels, classes):
+    return normed(channels, classes - 1)
+
+
+class Closeness(fedray.Weighting):
+    power: float = 1.0
+
+    def score(self, update):
+        return float(np.linalg.norm(update.delta)) ** -self.power
+
+
+class Halves(fedray.Compressor):
+    def length(self, size):
+        return 2 * size
+
+    def encode(self, vector, rng):
+        return vector.astype(np.float16).tobytes()
+
+    def decode(self, payload, size):
+        return np.frombuffer(payload, np.float16)
+
+
+class Damped(fedray.Algorithm):
+    remembers = True
+
+    def correction(self, work):
+        return fedray.Correction(pull=0.1 / work.steps, offset=0.01 * work.client_memory)
+
+
+class Signs(fedray.ServerOptimiser):
+    lr: float = 0.01
+
+    def direction(self, delta, state):
+        state["sum"] = state.get("sum", 0) + delta
+        return np.sign(state["sum"])
+
+
+class Fastest(fedray.Schedule):
+    def choose(self, timeline):
+        return np.argsort(timeline.durations)[: timeline.cohort].tolist()
+
+
+OWN_PARTS = {
+    "weighting": "Closeness",
+    "compression": "Halves",
+    "algorithm": "Damped",
+    "server": "Signs",
+    "schedule": "Fastest",
+}

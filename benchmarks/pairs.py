@@ -11,7 +11,7 @@ from fedray.data import sources
 from fedray.settings import loading
 
 CHOICES = {
-    "schedule": [{"kind": "timeout", "seconds": 1.8}, "quorum", "fedasync", "fedbuff"],
+    "schedule": [{"kind": "timeout", "seconds": 1.2}, "quorum", "fedasync", "fedbuff"],
     "algorithm": ["fedprox", "scaffold", "feddyn", "fednova", "elastic"],
     "compression": ["topq", "binary"],
     "weighting": ["uniform", "fedvg"],
@@ -27,7 +27,7 @@ def label(section, choice):
 def main(data, output):
     splits, small = sources.read("DATA", data, None, None).splits, Path(output) / "data.npz"
     small.parent.mkdir(parents=True, exist_ok=True)
-    save(small, {name: split.cut(0.3, "pairs")[1] for name, split in splits.items()})
+    save(small, {name: split.cut(0.15, "pairs")[1] for name, split in splits.items()})
     singles = [(section, choice) for section, choices in CHOICES.items() for choice in choices]
     methods = {"fedavg": {}}
     for chosen in [*zip(singles), *itertools.combinations(singles, 2)]:

@@ -16,8 +16,9 @@ from fedray.messages import Blueprint, Reply
 from fedray.models import building, export, lora
 from fedray.models.packing import pack
 from fedray.models.recipe import Recipe
+from fedray.randomness import stream
 from fedray.training import passes
-from fedray.training.determinism import pinned
+from fedray.training.determinism import pinned, seeded
 from fedray.training.feed import Feed, resident
 from fedray.training.probe import check_layout, probe
 from fedray.training.stack import Network, named_tensors
@@ -71,7 +72,8 @@ class Host:
         return fold(orders, lambda stack: clients.work(stack, list(models), memory, summed, self.wanted), Reply.join)
 
     def logits(self, split: str, rows: range, model: Weights) -> np.ndarray:
-        return passes.logits(self._clients().network, model, self._feed(split), np.array(rows))
+        with seeded(stream(self.experiment.settings.seed, "evaluation", rows.start), self.device):
+            return passes.logits(self._clients().network, model, self._feed(split), np.array(rows))
 
     def export(self, model: Weights) -> dict[str, bytes]:
         assert self.experiment.layout

@@ -50,7 +50,10 @@ def lenet(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.M
 
 
 def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Module:
-    """Stages of convolution, BatchNorm and pooling, from 16 channels up, until the image is under 4 pixels."""
+    """Stages of convolution, BatchNorm and pooling, from 16 channels up, until the image is under 4 pixels.
+
+    The normalised hidden layer keeps the head's curvature low. Without it, SCAFFOLD and LoRA need a lower rate.
+    """
     rank, stages = len(size), dict[str, nn.Module]()
     while not stages or max(size) >= 4:
         width = min(16 * 2 ** len(stages), 128)
@@ -62,7 +65,8 @@ def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
             relu=nn.ReLU(),
         )
         channels, size = width, tuple(side // step for side, step in zip(size, halve))
-    return _chain(**stages, flatten=nn.Flatten(), head=nn.Linear(channels * math.prod(size), classes))
+    hidden = _chain(fc=nn.Linear(channels * math.prod(size), 64), norm=nn.LayerNorm(64), relu=nn.ReLU())
+    return _chain(**stages, flatten=nn.Flatten(), hidden=hidden, head=nn.Linear(64, classes))
 
 
 def resnet(name: str, channels: int, classes: int, rank: int = 2, small_stem: bool = False) -> nn.Module:

@@ -84,8 +84,9 @@ class Stack:
             for index, slot in enumerate(layout.parameters)
             if samples and slot.plain_linear and Deferred.pays(slot.shape, samples)
         }
+        # Always copies: where a received vector happens to lie in memory could change the last bits of a product.
         self.parameters = [
-            start if index in self.deferred else _own(start) if mode == "train" else start.contiguous()
+            _own(start[:1]).expand_as(start) if index in self.deferred and start.stride(0) == 0 else _own(start)
             for index, start in enumerate(self.starts)
         ]
         buffers = network.split([model.buffers for model in models], layout.buffer_segments)

@@ -61,7 +61,9 @@ def test_pretrained_models_learn_and_their_files_give_the_runs_own_outputs():
     subprocess.run([sys.executable, "-c", FRESH_PROCESS, "part.npz", repr(checks)], check=True)
 
 
-@pytest.mark.parametrize(("freeze_a", "values"), [(False, 2 * (9 + 16) + 2 * (144 + 32) + 2 * (128 + 64)), (True, 2 * (16 + 32 + 64))])
+@pytest.mark.parametrize(
+    ("freeze_a", "values"), [(False, 2 * (9 + 16) + 2 * (144 + 32) + 2 * (128 + 64)), (True, 2 * (16 + 32 + 64))]
+)
 def test_uploads_follow_the_formula_and_the_base_stays_frozen(freeze_a, values):
     run = train({"lora": {"rank": 2, "freeze_a": freeze_a}})
     assert run["bytes_up"] == 20 * 4 * (values + 64 * 10 + 10)

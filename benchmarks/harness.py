@@ -42,6 +42,7 @@ class Timing:
     round_ends: list[float] = field(default_factory=list)
     accuracy: float = float("nan")
     folder: Path | None = None
+    spilled: int = 0
 
     @property
     def round(self):
@@ -61,6 +62,11 @@ def install_peers():
         subprocess.run([PEERS / "bin/pip", "install", "--quiet", *PEER_PACKAGES], check=True)
 
 
+def spilled_files(tree):
+    folders = {member.environ().get("RAY_TMPDIR") for member in tree if member.name() == "raylet"} - {None}
+    return sum(len(list(Path(folder).glob("ray/session_2*/ray_spilled_objects*/*"))) for folder in folders)
+
+
 def timed(commands, scratch, environment=None):
     """Run commands side by side."""
     timing, over = Timing(time.time()), threading.Event()
@@ -73,6 +79,7 @@ def timed(commands, scratch, environment=None):
                 with contextlib.suppress(psutil.Error):
                     tree = [member for process in processes for member in (process, *process.children(recursive=True))]
                     timing.memory.append((time.time(), sum(member.memory_full_info().pss for member in tree)))
+                    timing.spilled = max(timing.spilled, spilled_files(tree))
 
         threading.Thread(target=watch, daemon=True).start()
         statuses = [process.wait() for process in processes]

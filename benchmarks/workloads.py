@@ -17,8 +17,8 @@ def save(path, splits):
 def workloads(fashion, blood, scratch):
     few = Path(scratch) / "few.npz"
     splits = sources.read("--fashion", fashion, None, None).splits
-    kept = {"train": splits["train"].take(np.arange(1280)), "val": splits["test"].take(np.arange(1000))}
-    kept["test"] = splits["test"].take(np.arange(1000, 3000))
+    kept = {"train": splits["train"].take(np.arange(1280)), "val": splits["test"].take(np.arange(1024))}
+    kept["test"] = splits["test"].take(np.arange(1024, 3024))
     save(few, kept)
     iid = {"data.name": fashion, "partition.kind": "iid"}
     devices = {**iid, "clients": 900, "clients_per_round": 100, "local.batch_size": 10}

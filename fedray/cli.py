@@ -111,6 +111,7 @@ def ui(words: Words = None, port: Annotated[int, typer.Option(min=1, max=65535)]
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="fedray")
     except (InputError, RunError) as error:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedray.errors import InputError
+from fedray.errors import RunError
 from fedray.experiment import Experiment
 from fedray.messages import Order, Receipt, Reply
 from fedray.methods.algorithms import LocalWork
@@ -110,13 +110,14 @@ class Clients:
                 self.network, rebuilt, self.feed("guide"), getattr(settings.weighting, "batch_size", 256)
             )
 
-        scores = np.atleast_1d(settings.weighting.score(Candidate(order.client, size, loss, delta, run_guide)))
+        score = settings.weighting.score(Candidate(order.client, size, loss, delta, run_guide))
+        scores = np.atleast_1d(np.asarray(-1 if score is None else score, float))
         if not finite(scores):
             return Receipt(rejected=True)
         if scores.shape not in ((1,), (1 + len(self.layout.parameters),)) or scores.min() < 0:
-            raise InputError(f"{settings.weighting.kind} gave the score {scores}. It must give a number of 0 or more.")
+            raise RunError(f"{settings.weighting.kind} gave the score {score}. It must give a number of 0 or more.")
         update = Update(
-            Claim(order.job, scores.astype(float).tolist(), size, work.steps),
+            Claim(order.job, scores.tolist(), size, work.steps),
             {**upload, "delta": delta},
             algorithm.scale(work),
             float(self.population_shares[order.client]) * decoded if algorithm.remembers else None,

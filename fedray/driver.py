@@ -98,9 +98,11 @@ def execute(
             check_vacant(folder.path)
             manifest.create(folder, experiment, dataset)
 
+        entry = mlflow_entry(settings, role)
+
         def post(status: str) -> None:
             if settings.tracking.enabled:
-                session.mirror.post(mlflow_entry(settings, role, status))
+                session.mirror.post(replace(entry, status=status))
 
         try:
             display.start(experiment, dataset, crew.description)

@@ -1,11 +1,12 @@
 """Settings → data, partition, devices and model: all that is fixed before the first round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import xxhash
 
+from fedray import references
 from fedray.data.dataset import Dataset, Split
 from fedray.data.partitions import Shares
 from fedray.methods.weighting import Guided
@@ -13,7 +14,7 @@ from fedray.models.layout import Layout
 from fedray.models.recipe import Recipe
 from fedray.randomness import stream
 from fedray.settings.loading import validate
-from fedray.settings.schema import Settings
+from fedray.settings.schema import Settings, choices
 from fedray.timing.devices import Fleet
 from fedray.timing.timeline import Clock, Timeline
 
@@ -75,7 +76,7 @@ class Experiment:
         samples = settings.local.samples(self.sizes) + self.sizes * settings.algorithm.measures_sensitivity
         durations = self.fleet.durations(samples, *self.job_bytes)
         timeline = Timeline(settings.seed, settings.cohort, durations, self.fleet.dropout, clock or Clock())
-        settings.schedule.check(timeline)
+        settings.schedule.check(replace(timeline, clock=Clock(round=1)))
         return timeline
 
     def totals(self, clock: Clock) -> dict[str, float]:
@@ -85,12 +86,16 @@ class Experiment:
         return {"round": clock.round, "sim_seconds": clock.now, **sent}
 
     def fingerprints(self, dataset: Dataset) -> dict[str, str]:
-        """What the settings name by path, by its contents."""
+        """What the settings only name, by its contents."""
         devices = np.array(list(vars(self.fleet).values()), np.float32)
         contents = {
             "partition": self.shares.order.tobytes() + self.shares.bounds.tobytes(),
             "devices": devices.tobytes(),
             "model.weights": self.recipe.start or b"",
+            **{
+                f"the code of {name}": references.source_of(getattr(self.settings, name).kind).encode()
+                for name in choices()
+            },
         }
         return {
             "data": dataset.fingerprint,

@@ -82,6 +82,8 @@ class Choice:
         part = references.resolve(kind)
         if not (isinstance(part, type) and issubclass(part, self.base)):
             raise BadKey("kind", f"{kind} must be a subclass of fedray.{self.base.__name__}.")
+        if missing := sorted(part.__abstractmethods__):
+            raise BadKey("kind", f"{kind} must define {' and '.join(missing)}.")
         return part
 
     def select(self, given: Any) -> Part:

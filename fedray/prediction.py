@@ -62,26 +62,32 @@ class Predictor:
     def predict(self, pixels: Any, params: Any = None) -> np.ndarray:
         """Class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
         pixels = np.asarray(pixels)
-        if pixels.shape in (self.shape, self.shape[:-1]):
+        if pixels.ndim < len(self.shape) or (pixels.ndim == len(self.shape) and pixels.shape[-1] <= 4):
             pixels = pixels[None]
         return self._from_store(npz.channels_last(pixels, "The images"))
 
     def _from_files(self, paths: list[Path]) -> np.ndarray:
-        def where(row: int) -> str:
-            return str(paths[row])
-
-        store = np.empty((len(paths), *self.shape), images.survey(paths, where, None)[1])
-        images.decode(paths, where, store)
-        return self._from_store(store)
+        """Files of each depth are scaled apart, so that no answer depends on what else is in the folder."""
+        dtypes = [images.survey([path], lambda _: str(path), None)[1] for path in paths]  # noqa: B023
+        chances = np.empty((len(paths), len(self.about["classes"])))
+        for dtype in set(dtypes):
+            rows = [row for row, other in enumerate(dtypes) if other == dtype]
+            store, alike = np.empty((len(rows), *self.shape), dtype), [paths[row] for row in rows]
+            images.decode(alike, lambda place: str(alike[place]), store)  # noqa: B023
+            chances[rows] = self._from_store(store)
+        return chances
 
     def _from_store(self, store: np.ndarray | Path) -> np.ndarray:
         whole = Split(store, np.arange(0), np.arange(0))
         whole = replace(whole, rows=np.arange(len(whole.pixels)))
         if not len(whole):
             raise InputError("There are no images to predict on.")
-        own_range = value_range(whole, "Image {}".format)
-        alike = (whole.pixels.dtype == np.uint8) == (self.about["dtype"] == "uint8")
-        scale = tuple(self.about["value_range"]) if alike else own_range
+        own, trained = value_range(whole, "Image {}".format), tuple(self.about["value_range"])
+        scale = trained if whole.pixels.dtype != np.uint8 and self.about["dtype"] != "uint8" else own
+        if whole.pixels.dtype != np.uint8 and self.about["dtype"] == "uint8" and own[1] == 4095:
+            scale = (0, 65535)  # A dark 16-bit image must not be brightened into another picture.
+        if np.abs(whole.pixels[:64]).max() > 8 * max(map(abs, scale)):
+            raise InputError(f"The pixels lie far outside {trained}, which the model was trained on. Scale them alike.")
         step, logits = max(1, _PIXELS_IN_A_BATCH // int(np.prod(self.preprocessing.size)) // 4), []
         for start in range(0, len(whole), step):
             pixels = images.fit_all(whole.pixels, whole.rows[start : start + step], self.shape)

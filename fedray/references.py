@@ -1,6 +1,7 @@
 """Users' own code, named in the settings as `[folder/]module:attribute`."""
 
 import importlib
+import inspect
 import io
 import operator
 import re
@@ -13,7 +14,7 @@ from typing import Any
 
 from fedray.errors import InputError
 
-_REFERENCE = re.compile(r"(?P<module>.+?)(\.py)?:(?P<attribute>[^\W\d][\w.<>#]*)")
+_REFERENCE = re.compile(r"(?P<module>.+?)(\.py)?:(?P<attribute>(<|[^\W\d])[\w.<>#]*)")
 _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
 _objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _user_folders: set[Path] = set()
@@ -59,6 +60,8 @@ def resolve(reference: str) -> Any:
         module = importlib.import_module(place.name)
     except ModuleNotFoundError as error:
         raise InputError(f"Cannot import {reference}: {error}. Put it beside the settings, or install it.") from None
+    except SyntaxError as error:
+        raise InputError(f"Cannot import {reference}: {error.filename}, line {error.lineno}: {error.msg}.") from None
     if place.is_absolute() and not Path(module.__file__ or "").is_relative_to(place.parent):
         raise InputError(f"{reference}: another module named {place.name} is already in use. Rename yours.")
     _note_folder(module.__name__)
@@ -69,6 +72,14 @@ def resolve(reference: str) -> Any:
             f"{reference}: {place.name} has no {match['attribute']}. Name a top-level function or class; "
             "one that was passed as a Python object can only be passed again from Python."
         ) from None
+
+
+def source_of(reference: str) -> str:
+    """The text of a user's class or function without its spacing, or nothing where Python has not kept it."""
+    try:
+        return "".join(inspect.getsource(resolve(reference)).split()) if is_reference(reference) else ""
+    except (OSError, TypeError):
+        return ""
 
 
 def pack(value: Any) -> bytes:

@@ -141,7 +141,10 @@ class Server:
     def _step(self) -> list[Event]:
         """Make the next version of the model. Returns the buffered jobs, which now have their weights."""
         state = self.state
-        for serial, share in state.model.average(self.settings, self.layout).items():
+        shares = state.model.average(self.settings, self.layout)
+        if shares and not any(shares.values()):
+            self.pool.warnings.append(f"Round {state.clock.round}: every update scored 0, so the model stays as it is.")
+        for serial, share in shares.items():
             event = state.buffered[serial]
             event.weight = share * self.settings.schedule.discount(event.staleness)
         state.versions[next(reversed(state.versions)) + 1] = state.model.weights

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from fedray import references
@@ -30,11 +31,19 @@ class Session:
         self.pool: tuple[Any, list[Crew]] = (None, [])
 
     def dataset(self, data: Data) -> Dataset:
-        key = (data, references.resolve(data.name) if references.is_reference(data.name) else None)
+        path = Path(data.name)
+        version = path.stat().st_mtime_ns if path.is_absolute() and path.exists() else None
+        key = (data, references.resolve(data.name) if references.is_reference(data.name) else version)
         with self.lock:
             if key not in self.datasets:
                 self.datasets = dict(list(self.datasets.items())[-3:]) | {key: sources.load(data)}
             return self.datasets[key]
+
+    def forget_image_files(self) -> None:
+        """Only a fresh look can tell whether the files of a folder or a table have changed since the last call."""
+        self.datasets = {
+            key: d for key, d in self.datasets.items() if not isinstance(key[1], int) or key[0].name.endswith(".npz")
+        }
 
     def crews(self, runtime: Runtime, most_actors: int, parallel: int = 1) -> list[Crew]:
         """The pool, dealt among servers that each run one run at a time."""
@@ -81,6 +90,7 @@ def shared_session() -> Iterator[Session]:
             session = Session()
             ending.callback(session.close)
             ending.callback(_warm.reset, _warm.set(session))
+        session.forget_image_files()
         try:
             yield session
         except KeyboardInterrupt:

@@ -105,6 +105,25 @@ class Greedy(Wrapped):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
 
+class Constrained(Wrapped):
+    def before(self, x):
+        self.linear.weight.data = torch.renorm(self.linear.weight.data, 2, 0, 0.3)
+        return x
+
+
+class Gated(nn.Module):
+    """Normalises across channels by hand, which must not span clients, behind a gate that starts almost shut."""
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(channels, 4, 3), nn.Linear(144, classes)
+        self.gate = nn.Parameter(torch.full((4, 1, 1), 1e-6))
+
+    def forward(self, x):
+        x = self.conv(x)
+        return self.head((x + 1e-3 * self.gate * x.mean(1, keepdim=True)).flatten(1))
+
+
 def too_few_outputs(channels, classes):
     return normed(channels, classes - 1)
 

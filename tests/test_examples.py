@@ -31,3 +31,9 @@ def test_pneumonia_is_learnt_under_each_schedule(schedule, monkeypatch):
 @pytest.mark.parametrize("path", sorted((ROOT / "tuning").glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_ready_studies_run(path):
     assert len(fedray.tune(path, {**QUICK, "data": "digits", "trials": 2}, quiet=True).trials) == 2
+
+
+@pytest.mark.parametrize("name", ["quick-comparison", "skew"])
+def test_the_ready_comparisons_run(name):
+    overrides = {**QUICK, "data": "digits", "seeds": [0]}
+    assert fedray.compare(ROOT / "pipelines" / f"{name}.yaml", overrides, quiet=True).failed == 0

@@ -249,3 +249,33 @@ def test_outside_guide_sets_match_by_name_map_or_number():
         train({"data": "own.npz", "weighting": {"kind": "fedvg", "data": data}}) for data in (None, "named.npz")
     )
     assert not own.events["weight"].equals(outside.events["weight"])
+
+
+def test_split_folders_are_told_from_classes():
+    write_folders("kaggle", "{split}_set/{name}/{row}.png")
+    assert dataset("kaggle").classes == NAMES
+    Path("kaggle/train_set/class 2").rename("kaggle/train_set/train")
+    assert "train" in dataset("kaggle/train_set").classes
+    Path("kaggle/validation").mkdir()
+    assert "could both be the val split" in refusal({"data": "kaggle"})
+
+
+def test_a_prediction_does_not_depend_on_the_files_beside_it():
+    images, labels = blobs(90)
+    run = train({"clients": 3}, data=(images.astype(np.uint16) * 16, labels))
+    save("new/a.png", images[0])
+    alone = run.predict("new")
+    save("new/b.png", images[1].astype(np.uint16) * 16)
+    assert run.predict("new")[:1].equals(alone)
+    with pytest.raises(fedray.InputError, match="far outside"):
+        run.predict(images * 1000.0)
+
+
+def test_a_warm_session_notices_changed_files():
+    write_folders()
+    with fedray.warm():
+        first = train({"data": "scans", "clients": 2})
+        save("scans/train/new/0.png", blobs(1)[0][0])
+        assert (
+            len(train({"data": "scans", "clients": 2}).details["test_recall"]) == len(first.details["test_recall"]) + 1
+        )

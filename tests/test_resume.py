@@ -74,6 +74,7 @@ def test_what_would_change_the_arithmetic_is_refused():
 
     refused("local.lr", {"local.lr": 0.1})
     refused("rounds", {"rounds": 9})
+    refused("already played 2", {"rounds": 1})
     refused("kind", {"weighting": "uniform"})
     with claimed(run.folder):
         refused("still live")

@@ -38,6 +38,7 @@ from fedray.timing.devices import DeviceTable
         ("local={optimizer: adamw, momentum: 0.9}", "local.momentum"),
         ("local={epochs: 2, steps: 3}", "local.steps"),
         ("compression={kind: topq, count: 99999}", "compression.count"),
+        ("schedule={kind: fedbuff, buffer: 50}", "never fill"),
         ("tracking.uri=mlruns", "sqlite:///"),
     ],
 )

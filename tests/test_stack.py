@@ -67,12 +67,12 @@ def plain_loop(model, images, labels, rows, recipe, pull, seed):
     return model, total / count
 
 
-def compare_loops(build, size, stackable, options, pull, shares, device="cpu", tolerance=2e-3):
+def compare_loops(build, size, stackable, options, pull, shares, device="cpu", tolerance=2e-3, rewritten=True):
     torch.manual_seed(0)
     model, recipe, device = build(), Local(**{"batch_size": 8, "lr": 0.02, **options}), torch.device(device)
     pixels, labels = blobs(100, (*size, 3))
     layout = probe(model, (3, *size), 3, frozen_statistics=False, mixed=False)
-    assert (layout.rewritten, layout.stackable) == (True, stackable)
+    assert (layout.rewritten, layout.stackable) == (rewritten, stackable)
     layout = replace(layout, keeps_idle=recipe.weight_decay > 0)
     start, split = pack(named_tensors(model), layout), Split(pixels, np.arange(100), labels)
     network = Network(copy.deepcopy(model), layout, device, frozen_statistics=False, mixed=False)
@@ -117,6 +117,14 @@ def test_resnet_leaves_out_idle_taps_and_survives_a_last_batch_of_one(decay):
 @pytest.mark.parametrize("model", MODELS)
 def test_on_a_gpu(model):
     compare_loops(*MODELS[model], *RECIPES["momentum"], SHARES, device="cuda", tolerance=0.02)
+
+
+def test_a_model_that_reassigns_its_weights_trains_as_it_would_alone():
+    compare_loops(lambda: sample_models.Constrained(3, 3), (8, 8), False, {"epochs": 3}, 0, SHARES, rewritten=False)
+
+
+def test_a_faint_leak_between_clients_prevents_stacking():
+    assert not probe(sample_models.Gated(1, 3), (1, 8, 8), 3, frozen_statistics=False, mixed=False).stackable
 
 
 def test_a_model_with_randomness_of_its_own_runs_untouched():

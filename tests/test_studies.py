@@ -79,6 +79,8 @@ def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
         ),
         (lambda: compare(methods={"A": {}}, baseline="a"), "baseline"),
         (lambda: compare(methods={"A": {"local.lr": 1}}, grid={"local.lr": [2]}), "would be ignored"),
+        (lambda: compare(methods={"A": {"weighting": "fedvg"}}, grid={"weighting": ["size"]}), "would be ignored"),
+        (lambda: fedray.tune({"space": SPACE}, {"local.lr": 1}), "would be ignored"),
         (lambda: tune(objectives=["test_auc"]), "test split"),
         (lambda: tune(space={"compression.q": {"low": 0.1, "high": 1}}), "no trial's kind"),
         (lambda: tune(space={"local.momentum": {"low": 0, "high": 2}}), "local.momentum"),

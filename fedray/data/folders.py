@@ -30,9 +30,9 @@ class Sample:
 
 
 def read_folder(root: Path, side: int | None) -> Source:
-    splits = {SPLIT_NAMES[f.name.lower()]: f for f in _entries(root) if f.is_dir() and f.name.lower() in SPLIT_NAMES}
-    samples: list[Sample] = []
-    notes: list[str] = []
+    splits, samples = _split_folders(root), list[Sample]()
+    others = [entry for entry in _entries(root) if splits and entry.is_dir() and entry not in splits.values()]
+    notes = [f"{folder} is not named as a split, so it is not used." for folder in others]
     skipped: Counter[str] = Counter()
     for split, folder in (splits or {"train": root}).items():
         classes = [entry for entry in _entries(folder) if entry.is_dir()]
@@ -99,6 +99,23 @@ def image_files(folder: Path, skipped: Counter[str], depth: int = 0) -> list[Pat
     return found
 
 
+def _split_folders(root: Path) -> dict[str, Path]:
+    """Folders such as `train`, `Testing` or `training_set`. One with only images in it is a class of that name."""
+    named = [
+        (SPLIT_NAMES[word], entry)
+        for entry in _entries(root)
+        for word in re.findall("[a-z]+", entry.name.lower())
+        if word in SPLIT_NAMES and entry.is_dir()
+    ]
+    if len({split for split, _ in named}) < 2 and not any(e.is_dir() for _, folder in named for e in _entries(folder)):
+        return {}
+    splits: dict[str, Path] = {}
+    for split, folder in named:
+        if splits.setdefault(split, folder) != folder:
+            raise InputError(f"{folder} and {splits[split].name} could both be the {split} split. Move one away.")
+    return splits
+
+
 def _entries(folder: Path) -> list[Path]:
     kept = (e for e in folder.iterdir() if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_FILES)
     return sorted(kept, key=lambda entry: natural(tidy(entry.name)))
@@ -119,6 +136,8 @@ def _annotated(folder: Path, split: str) -> list[Sample]:
 def _spelt_once(row: Row, column: str, spellings: dict[tuple[str, str], str]) -> str | None:
     if column not in row.cells:
         return None
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", row.cells[column]):
+        raise row.error(f"{column} is {row.cells[column]}, a spreadsheet's rounding. Save the column as text.")
     text = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(tidy(row.cells[column]).split()))
     first = spellings.setdefault((column, text.casefold()), text)
     if first != text:

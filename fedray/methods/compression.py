@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from fedray.errors import InputError
+from fedray.errors import InputError, RunError
 from fedray.methods.elias_fano import EliasFano
 from fedray.parts import BadKey, Choice, Part, Share, one_of
 from fedray.vectors import Vector, share_of
@@ -31,9 +31,9 @@ class Compressor(Part):
 
     def transmit(self, vector: Vector, size: int, rng: np.random.Generator) -> Vector:
         """Encode and decode the first entries of a vector of `size`; the rest are weights that cannot change."""
-        payload = self.encode(np.pad(vector, (0, size - len(vector))), rng)
+        payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), rng))
         if len(payload) != self.length(size):
-            raise InputError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
+            raise RunError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
         return np.asarray(self.decode(payload, size), np.float32)[: len(vector)]
 
 

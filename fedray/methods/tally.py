@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedray.errors import TrainingFailed
 from fedray.models.layout import Layout
 from fedray.vectors import Vector
 
@@ -61,6 +62,11 @@ class Tally:
 
     def mean(self, name: str, layout: Layout, size_share: float) -> Vector:
         totals = np.sum([claim.scores for claim in self.claims], axis=0)
+        if not all(total == 0 or 1e-25 < total < 1e25 for total in totals):
+            raise TrainingFailed(
+                f"A step's raw scores sum to {totals[0]:.1e}, too far from 1 for float32. Keep a weighting's scores "
+                "between 1e-25 and 1e25; under fedvg, lower local.lr."
+            )
         mean = self.sums[name] * _spread(name, (1 - size_share) * _inverse(totals), layout)
         if size_share:
             mean += self.sums[f"{name} by size"] * (size_share / sum(claim.size for claim in self.claims))

@@ -1,7 +1,5 @@
 """The trained model as files that need no fedray to load."""
 
-import copy
-
 import safetensors.torch
 from torch import nn
 
@@ -9,13 +7,13 @@ from fedray.models import building, lora
 from fedray.models.layout import Layout
 from fedray.models.packing import unpack
 from fedray.models.recipe import Recipe
-from fedray.training.stack import named_tensors
+from fedray.training.stack import copy_of, named_tensors
 from fedray.vectors import Weights
 
 
 def files(module: nn.Module, recipe: Recipe, layout: Layout, weights: Weights) -> dict[str, bytes]:
     """Paths in the run folder, with their contents."""
-    trained = copy.deepcopy(module).cpu()
+    trained = copy_of(module).cpu()
     unpack(weights, named_tensors(trained), layout)
     if recipe.lora is None:
         return {"model.safetensors": _state(trained)}

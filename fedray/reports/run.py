@@ -35,7 +35,7 @@ def write_report(folder: RunFolder) -> Path:
     page = Page(folder.path / "report.html", f"Run {folder.path.name}", headlines | _costs(result, result["rounds"]))
     _curves(page, folder.history())
     _heat_map(page, counts, classes)
-    _timeline(page, events, len(counts))
+    _timeline(page, events, len(counts), result["sim_seconds"])
     _participation(page, events, len(counts))
     if split == "test":
         _recall(page, folder.read("details.json"))
@@ -52,7 +52,7 @@ def write_report(folder: RunFolder) -> Path:
 def write_plan(plan: Plan, path: Path) -> Path:
     page, counts = Page(path, "Plan", _costs(plan.totals, plan.totals["round"]), formats=()), plan.class_counts
     _heat_map(page, counts, plan.dataset.classes)
-    _timeline(page, [vars(event) for event in plan.events], len(counts))
+    _timeline(page, [vars(event) for event in plan.events], len(counts), plan.totals["sim_seconds"])
     return page.write()
 
 
@@ -107,7 +107,7 @@ def _heat_map(page: Page, counts: np.ndarray, classes: Sequence[str]) -> None:
         sizes.set_ylabel("images")
 
 
-def _timeline(page: Page, events: Events, clients: int) -> None:
+def _timeline(page: Page, events: Events, clients: int, end: float) -> None:
     events = sorted(events, key=lambda event: (event["started"], event["finished"]))
     drawn, by_client = events[: JOBS_DRAWN if clients > FEW else 8 * max(clients, 10)], clients <= FEW
     caption = "Each bar is a job, from download to arrival. A late job is cut off at the cross, where its round closed."
@@ -125,7 +125,7 @@ def _timeline(page: Page, events: Events, clients: int) -> None:
             if jobs:
                 rows, starts = [row for row, _ in jobs], [event["started"] for _, event in jobs]
                 ends = [
-                    min(e["finished"], closings.get(e["round"], np.inf)) if status == "late" else e["finished"]
+                    min(e["finished"], closings.get(e["round"], end)) if status == "late" else e["finished"]
                     for _, e in jobs
                 ]
                 ax.hlines(rows, starts, ends, colour, linewidth=5 if by_client else 1, label=status)

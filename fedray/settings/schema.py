@@ -89,6 +89,10 @@ class Settings(Section):
                 f"{algorithm.kind} needs every update of a step to start from one model, and {schedule.kind} has no "
                 f"such rounds. Use fedprox with {schedule.kind}, or {algorithm.kind} with schedule.kind=quorum.",
             )
+        if self.clients_per_round and getattr(schedule, "buffer", 0) > (
+            arrivals := self.rounds * self.clients_per_round
+        ):
+            yield "schedule.buffer", f"the run has only {arrivals} arrivals, so it would never fill. Lower it."
         if schedule.mixing_rate() is not None and self.server != Sgd():
             yield (
                 "server",

@@ -26,14 +26,17 @@ def normalise(given: Mapping[str, Any], folder: Path) -> Tree:
     for key, value in flatten(given).items():
         if key in sections() and value is None and key != "lora":
             value = {}
-        elif key in choices() and isinstance(value, str):
-            key += ".kind"
-        elif key in ("data", "model") and isinstance(value, str):
-            key += ".name"
+        elif isinstance(value, str):
+            key = in_full(key)
         elif key == "lora" and isinstance(value, bool):
             value = {} if value else None
         put(tree, key, anchor(key, value, folder))
     return tree
+
+
+def in_full(key: str) -> str:
+    """The key that a section stands for when it is given one word."""
+    return f"{key}.kind" if key in choices() else f"{key}.name" if key in ("data", "model") else key
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:

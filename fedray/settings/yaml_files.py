@@ -16,9 +16,11 @@ MAX_VALUES = 50_000
 
 def read(path: Path) -> dict[str, Any]:
     tree = parse(read_text(path, MAX_BYTES), str(path))
-    if not isinstance(tree, dict | None):
-        raise InputError(f"{path} must hold `key: value` lines, with a space after each colon.")
-    return tree or {}
+    if not isinstance(tree, dict):
+        raise InputError(
+            f"{path} {'is empty, and ' * (tree is None)}must hold `key: value` lines, with a space after each colon."
+        )
+    return tree
 
 
 def parse(text: str, source: str) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
@@ -54,7 +54,15 @@ class CampaignFile(Section):
         if "output" in tree["base"]:
             raise InputError("base.output would be ignored. Set output at the top of the file.")
         named = Path("runs", Path(source).stem) if isinstance(source, str | os.PathLike) else places.new_output()
-        return loading.validate(cls, {**tree, "output": str(places.lasting(str(tree.get("output") or named)))})
+        file = loading.validate(cls, {**tree, "output": str(places.lasting(str(tree.get("output") or named)))})
+        if ignored := overlap(trees.flatten(trees.normalise(layer, Path.cwd())), file.varied):
+            raise InputError(f"{min(ignored)} would be ignored, since the file varies it. Change that there instead.")
+        return file
+
+    @property
+    def varied(self) -> list[str]:
+        """The keys that differ from run to run."""
+        return []
 
     @classmethod
     def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -66,9 +74,17 @@ class CampaignFile(Section):
         return loading.load(self.base, *layers, {"output": Path(self.output, folder)})
 
 
-def anchored_values(key: str, values: Any, folder: Path) -> Any:
-    """A list of values for one key, with any paths taken from `folder`."""
-    return [trees.anchor(key, value, folder) for value in values] if isinstance(values, list) else values
+def anchored_values(key: str, values: Any, folder: Path) -> tuple[str, Any]:
+    """A key written in full, and its list of values with any paths taken from `folder`."""
+    if not isinstance(values, list):
+        return key, values
+    key = trees.in_full(key) if all(isinstance(value, str) for value in values) else key
+    return key, [trees.anchor(key, value, folder) for value in values]
+
+
+def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
+    """The keys that one of the others would overwrite."""
+    return {key for key in keys if key in others or key.partition(".")[0] in others}
 
 
 class Campaign:

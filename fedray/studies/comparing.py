@@ -20,7 +20,7 @@ from fedray.errors import InputError, RunError, TrainingFailed, suggest
 from fedray.parts import BadKey, Share
 from fedray.settings import loading, trees, yaml_files
 from fedray.settings.schema import Settings
-from fedray.studies.campaign import MAX_RUNS, Campaign, CampaignFile, anchored_values
+from fedray.studies.campaign import MAX_RUNS, Campaign, CampaignFile, anchored_values, overlap
 from fedray.terminal import console, progress_bar, show_table, warn
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class ComparisonFile(CampaignFile):
         if math.prod(map(len, self.grid.values())) * len(self.methods) * max(1, len(self.seeds)) > MAX_RUNS:
             raise BadKey("grid", f"the plan is past the limit of {MAX_RUNS:,} runs.")
         for name, own in self.methods.items():
-            if clash := trees.flatten(own or {}).keys() & {*self.grid, "seed", "output"}:
+            if clash := overlap(trees.flatten(own or {}), [*self.grid, "seed", "output"]):
                 raise BadKey(
                     f"methods.{name}", f"its {min(clash)} would be ignored, since the plan sets that. Remove it."
                 )
@@ -81,12 +81,16 @@ class ComparisonFile(CampaignFile):
             raise BadKey(f"grid.{min(clash)}", "it would be ignored. Use seeds and output at the top of the file.")
         return self
 
+    @property
+    def varied(self) -> list[str]:
+        return [*self.grid, *["seed"] * bool(self.seeds)]
+
     @classmethod
     def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         tree = dict(super().anchored(tree, folder))
         if isinstance(tree.get("grid"), dict):
             grid = trees.flatten(tree["grid"])
-            tree["grid"] = {key: anchored_values(key, values, folder) for key, values in grid.items()}
+            tree["grid"] = dict(anchored_values(key, values, folder) for key, values in grid.items())
         if isinstance(tree.get("methods"), dict):
             tree["methods"] = {name: _method(own, folder) for name, own in tree["methods"].items()}
         return tree

@@ -72,16 +72,20 @@ class StudyFile(CampaignFile):
             raise BadKey(f"space.{fixed[0]}", "this key cannot be searched. Remove it; seeds averages over several.")
         return self
 
+    @property
+    def varied(self) -> list[str]:
+        return [*self.space, *["seed"] * bool(self.seeds)]
+
     @classmethod
     def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         tree = dict(super().anchored(tree, folder))
         if isinstance(tree.get("space"), dict):
-            tree["space"] = {
-                key: {**spec, "choices": anchored_values(key, spec["choices"], folder)}
-                if isinstance(spec, dict) and "choices" in spec
-                else spec
-                for key, spec in tree["space"].items()
-            }
+            space, tree["space"] = tree["space"], {}
+            for key, spec in space.items():
+                if isinstance(spec, dict) and "choices" in spec:
+                    key, values = anchored_values(key, spec["choices"], folder)
+                    spec = {**spec, "choices": values}
+                tree["space"][key] = spec
         return tree
 
     def draw(self, pick: Callable[[str, Range, bool], Any]) -> dict[str, Any]:

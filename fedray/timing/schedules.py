@@ -39,6 +39,7 @@ class Schedule(Part):
 
     def check(self, timeline: Timeline) -> None:
         """Refuse a run in which nothing could ever arrive."""
+        self._cohort(timeline)
         fastest = round(float(timeline.durations[timeline.dropout < 1].min()), 9)
         if fastest > self.deadline(timeline):
             typical = float(sorted(timeline.durations)[len(timeline.durations) // 2])
@@ -47,9 +48,19 @@ class Schedule(Part):
                 f"needs {fastest:.3g} s and the median {typical:.3g} s: raise it, or give clients less work."
             )
 
+    def _cohort(self, timeline: Timeline) -> list[int]:
+        cohort, clients = list(self.choose(timeline)), range(len(timeline.durations))
+        if len(set(cohort)) < len(cohort) or not all(
+            client == int(client) and int(client) in clients for client in cohort
+        ):
+            raise InputError(
+                f"{self.kind} chose {cohort[:20]}. It must choose distinct clients from 0 to {clients[-1]}."
+            )
+        return [int(client) for client in cohort]
+
     def play(self, timeline: Timeline) -> Iterator[Turn]:
         """One round."""
-        cohort = self.choose(timeline)
+        cohort = self._cohort(timeline)
         deadline = timeline.after(self.deadline(timeline))
         for client in cohort:
             timeline.start(client)
@@ -117,7 +128,7 @@ class Asynchronous(Schedule):
     def play(self, timeline: Timeline) -> Iterator[Turn]:
         clock = timeline.clock
         if not clock.in_flight:
-            for client in self.choose(timeline):
+            for client in self._cohort(timeline):
                 timeline.start(client)
         while clock.arrivals < clock.round * timeline.cohort:
             job = timeline.next_ending()

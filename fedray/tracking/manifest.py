@@ -79,6 +79,8 @@ def write_config(folder: RunFolder, settings: Settings) -> None:
 
 def check_settings(folder: RunFolder, settings: Settings) -> None:
     then, now = folder.read(_MANIFEST)["settings"], arithmetic(settings)
+    if settings.rounds < (played := len(folder.history())):
+        raise InputError(f"rounds: {folder.path} has already played {played}. A resume can only add to that.")
     for key, value in then.items():
         if now.get(key, "unset") != value:
             raise InputError(

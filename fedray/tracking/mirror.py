@@ -11,6 +11,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ class Entry:
     """The folder of the study or comparison, which is posted first."""
     status: str = "RUNNING"
     log_model: bool = False
+    started: float = field(default_factory=time.time)
+    posted: float = 0.0
 
 
 class Mirror:
@@ -60,7 +63,7 @@ class Mirror:
 
     def post(self, entry: Entry) -> None:
         """While its status is RUNNING, a folder's new rounds are logged every few seconds."""
-        self._send(asdict(entry))
+        self._send({**asdict(entry), "posted": time.time()})
 
     def flush(self) -> bool:
         """Wait until all that was posted is stored, or the store has failed once more. Returns which."""

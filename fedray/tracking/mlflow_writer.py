@@ -24,8 +24,11 @@ from fedray.tracking.mirror import Entry
 
 SYNC_SECONDS = 3
 _ROUNDS_IN_A_BATCH = 50
-_ARTIFACTS = ("config.yaml", "result.json", "details.json", "report.html", "best.yaml", "trials.csv", "runs.csv")
-_ARTIFACTS += ("summary.csv", "summary.md", "summary.tex")  # type: ignore[assignment]
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
+_ARTIFACTS = (
+    *("config.yaml", "result.json", "details.json", "report.html"),
+    *("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex"),
+)
 
 
 @cache
@@ -35,13 +38,17 @@ def connect(uri: str, experiment: str) -> tuple[Any, str]:
 
     local = Path(uri.removeprefix(places.SQLITE)) if uri.startswith(places.SQLITE) else None
     with FileLock(f"{local}.lock") if local else contextlib.nullcontext():
+        if local and not local.exists():
+            # Making the tables takes seconds, and a kill half-way would leave a store that never opens.
+            with files.replacing(local) as partial:
+                MlflowClient(f"{places.SQLITE}{partial}").search_experiments()
         client = MlflowClient(uri)
         found = client.get_experiment_by_name(experiment)
         if found is None:
             # Left alone, a database's artifacts would go to ./mlruns, wherever the database is.
             served = uri.startswith(("http", "databricks"))
             artifacts = (local.parent if local else places.lasting("runs")) / "mlflow-artifacts"
-            return client, client.create_experiment(experiment, None if served else artifacts.as_uri())
+            return client, client.create_experiment(experiment, None if served else artifacts.as_uri(), _TRAINING_VIEW)
     if found.lifecycle_stage == "deleted":
         client.restore_experiment(found.experiment_id)
     return client, found.experiment_id
@@ -91,7 +98,7 @@ def copy(entry: Entry) -> None:
             for name in _ARTIFACTS:
                 if (folder.path / name).exists():
                     client.log_artifact(run_id, str(folder.path / name))
-            client.set_terminated(run_id, entry.status)
+            client.set_terminated(run_id, entry.status, int(1000 * entry.posted))
         if link.get("status") != entry.status:
             files.write_json(folder.path / "mlflow.json", {**link, "run_id": run_id, "status": entry.status})
 
@@ -112,7 +119,7 @@ def _find_or_create(entry: Entry) -> tuple[Any, dict[str, str]]:
     tags = {"fedray.id": link["id"], "fedray.folder": entry.folder, "mlflow.source.name": "fedray"}
     if entry.parent:
         tags["mlflow.parentRunId"] = files.read_json(Path(entry.parent) / "mlflow.json")["run_id"]
-    return client.create_run(experiment_id, tags=tags, run_name=entry.name), link
+    return client.create_run(experiment_id, int(1000 * entry.started), tags=tags, run_name=entry.name), link
 
 
 def _log_model(entry: Entry, experiment_id: str, run_id: str) -> None:
@@ -131,7 +138,7 @@ def _log_model(entry: Entry, experiment_id: str, run_id: str) -> None:
 
 
 def main() -> None:
-    os.nice(19)  # Training comes first.
+    os.nice(5)  # Training comes first.
     replies, sys.stdout = sys.stdout, sys.stderr
     inbox: queue.Queue[dict[str, Any] | None] = queue.Queue()
 
@@ -159,7 +166,11 @@ def main() -> None:
         for entry in list(entries.values()):
             try:
                 if entry.uri not in down and Path(entry.folder).exists():
-                    copy(replace(entry, status="KILLED") if orphaned and entry.status == "RUNNING" else entry)
+                    copy(
+                        replace(entry, status="KILLED", posted=time.time())
+                        if orphaned and entry.status == "RUNNING"
+                        else entry
+                    )
                     reply(stored=entry.folder)
                 if entry.uri not in down and entry.status != "RUNNING":
                     del entries[entry.folder]

@@ -1,7 +1,6 @@
 """The one training loop. It trains a stack of clients, and knows no algorithm."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,67 +44,65 @@ def train(
 
 
 class _Optimiser:
-    """SGD with momentum, or AdamW, on the gradient plus `pull * (w - x) + offset`."""
+    """SGD with momentum, or AdamW, on the gradient plus `pull * (w - x) + offset`. Tensors are clients × entries."""
 
     def __init__(self, stack: Stack, local: Local, lr: float, corrections: list[Correction]) -> None:
         network, pulls = stack.network, [correction.pull for correction in corrections]
-        self.local, self.lr, self.adam = local, lr, local.optimizer == "adamw"
+        self.local, self.lr, self.adam, self.deferred = local, lr, local.optimizer == "adamw", stack.deferred
         self.pull: float | Tensor = pulls[0] if len(set(pulls)) == 1 else stack.starts[0].new_tensor(pulls)[:, None]
+        self.steps = stack.starts[0].new_zeros(len(corrections), 1)
         # The part of the added term that stays the same all through the job.
-        drifts: list[Tensor | None] = [None] * len(stack.starts)
+        drifts = [-self.pull * start for start in stack.starts] if any(pulls) else []
         if any(correction.offset is not None for correction in corrections):
             zero = np.zeros(network.layout.size, np.float32)
             offsets = [zero if c.offset is None else np.asarray(c.offset, np.float32) for c in corrections]
-            drifts = list(network.split(offsets, network.layout.segments))
-        if any(pulls):
-            drifts = [
-                -self.pull * x if drift is None else drift - self.pull * x for drift, x in zip(drifts, stack.starts)
-            ]
-        moments = 2 if self.adam else int(local.momentum > 0)
-        self.states: list[tuple[Any, ...]] = [
-            (weights, drift, *(torch.zeros_like(weights) for _ in range(moments)))
-            for weights, drift in zip(stack.parameters, drifts)
-        ]
-        self.deferred = stack.deferred
-        self.steps = stack.starts[0].new_zeros(len(corrections), 1)
+            split = network.split(offsets, network.layout.segments)
+            drifts = list(torch._foreach_add(drifts, split)) if drifts else split
+        weights = [tensor for index, tensor in enumerate(stack.parameters) if index not in self.deferred]
+        moments = [list(map(torch.zeros_like, weights)) for _ in range(2 if self.adam else local.momentum > 0)]
+        self.all_clients, self.active = [weights, drifts, *moments], 0
 
     def step(self, gradients: list[Gradient], active: int) -> None:
-        states = self.states
-        if active < len(self.steps):
-            states = [tuple(None if tensor is None else tensor[:active] for tensor in state) for state in states]
+        if active != self.active:
+            self.active, self.tensors = active, [[tensor[:active] for tensor in kind] for kind in self.all_clients]
+        for index, layer in self.deferred.items():
+            layer.add(gradients[index], -self.lr)
+        gradients = [gradient for index, gradient in enumerate(gradients) if index not in self.deferred]
         if self.local.clip:
-            dense = [gradient.value(state[0]) for gradient, state in zip(gradients, states)]
+            dense = [gradient.value(like) for gradient, like in zip(gradients, self.tensors[0])]
             norms = torch.stack([tensor.norm(dim=1) for tensor in dense]).norm(dim=0)
             factor = (self.local.clip / (norms + 1e-6)).clamp_(max=1)[:, None]
             gradients = [Gradient(tensor * factor) for tensor in dense]
-        if self.adam:
-            self.steps[:active] += 1
-        for index, (gradient, state) in enumerate(zip(gradients, states)):
-            if index in self.deferred:
-                self.deferred[index].add(gradient, -self.lr)
-            else:
-                self._update(gradient, *state)
+        self._update(gradients, *self.tensors)
 
-    def _update(self, gradient: Gradient, weights: Tensor, drift: Tensor | None, *moments: Tensor) -> None:
-        """The rule for one tensor. The corrected gradient is summed straight into whatever the rule adds it to."""
+    def _update(
+        self, gradients: list[Gradient], weights: list[Tensor], drifts: list[Tensor], *moments: list[Tensor]
+    ) -> None:
+        """The corrected gradient is summed straight into whatever the rule adds it to."""
         local, lr = self.local, self.lr
         if self.adam:
-            target, scale = torch.zeros_like(weights), 1.0
+            targets, scale = list(map(torch.zeros_like, weights)), 1.0
+        elif moments:
+            targets, scale = moments[0], 1.0
+            torch._foreach_mul_(targets, torch.tensor(local.momentum))
         else:
-            target, scale = (moments[0].mul_(local.momentum), 1.0) if moments else (weights, -lr)
+            targets, scale = weights, -lr
         decay = self.pull + (0 if self.adam else local.weight_decay)
         if isinstance(decay, Tensor):
-            target.addcmul_(weights, decay[: len(weights)], value=scale)
+            torch._foreach_addcmul_(targets, weights, [decay[: self.active]] * len(weights), scale)
         elif decay:
-            target.add_(weights, alpha=scale * decay)
-        if drift is not None:
-            target.add_(drift, alpha=scale)
-        gradient.add_to(target, scale)
+            torch._foreach_add_(targets, weights, alpha=scale * decay)
+        if drifts:
+            torch._foreach_add_(targets, drifts, alpha=scale)
+        for gradient, target in zip(gradients, targets):
+            gradient.add_to(target, scale)
         if self.adam:
-            (first, second), (beta1, beta2), steps = moments, ADAM_BETAS, self.steps[: len(weights)]
-            first.lerp_(target, 1 - beta1)
-            second.mul_(beta2).addcmul_(target, target, value=1 - beta2)
-            spread = (second / (1 - beta2**steps)).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**steps)
-            weights.mul_(1 - lr * local.weight_decay).addcdiv_(first, spread, value=-lr)
+            (beta1, beta2), steps = ADAM_BETAS, self.steps[: self.active].add_(1)
+            bias1, bias2 = 1 - beta1**steps, 1 - beta2**steps
+            for tensor, target, first, second in zip(weights, targets, *moments):
+                first.lerp_(target, 1 - beta1)
+                second.mul_(beta2).addcmul_(target, target, value=1 - beta2)
+                spread = (second / bias2).sqrt_().add_(ADAM_EPSILON).mul_(bias1)
+                tensor.mul_(1 - lr * local.weight_decay).addcdiv_(first, spread, value=-lr)
         elif moments:
-            weights.add_(target, alpha=-lr)
+            torch._foreach_add_(weights, targets, alpha=-lr)

@@ -1,6 +1,5 @@
 """Finding the fastest way to run a model that still gives the model's own results."""
 
-import copy
 import math
 import re
 from collections import defaultdict
@@ -20,7 +19,7 @@ from fedray.models.packing import pack
 from fedray.randomness import stream
 from fedray.training.determinism import CPU, seeded
 from fedray.training.folding import as_products
-from fedray.training.stack import Mode, Network, named_tensors, set_mode
+from fedray.training.stack import Mode, Network, copy_of, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -54,11 +53,11 @@ def probe(module: nn.Module, image: tuple[int, ...], classes: int, frozen_statis
     """Try the model as a stack, then rewritten alone, on random weights and images; else leave it as it is."""
     plain = plain_layout(module, frozen_statistics)
     with seeded(stream(0, "probe")):
-        trial = _Trial(copy.deepcopy(module), plain, image, classes, frozen_statistics)
+        trial = _Trial(copy_of(module), plain, image, classes, frozen_statistics)
         plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
         slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
         rewritten = replace(plain, parameters=slots, rewritten=True)
-        if not trial.agrees(rewritten, 1):
+        if trial.replaces_weights or not trial.agrees(rewritten, 1):
             return plain
         all_train = all(parameter.requires_grad for parameter in module.parameters())
         return replace(
@@ -116,7 +115,9 @@ class _Trial:
         self.targets = torch.randn(self.counts[0], 2, classes)
         self.targets[self.counts[1] :, 1] = 0
         self.watch = _Watch(self.counts[0])
+        storages = [parameter.untyped_storage() for parameter in module.parameters()]
         self.expected = [self._run_plain(0)]
+        self.replaces_weights = any(p.untyped_storage() is not old for p, old in zip(module.parameters(), storages))
 
     def agrees(self, layout: Layout, clients: int) -> bool:
         network = Network(self.module, layout, CPU, self.frozen, mixed=False)
@@ -129,6 +130,11 @@ class _Trial:
                 gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
                 flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)
                 buffers = torch.from_numpy(stack.results()[1])
+            if clients > 1:  # However faintly one client's images reach the other's outputs, some bit will show it.
+                others = self.images * torch.tensor([1.0, -30.0]).view(2, *(1,) * (self.images.dim() - 2))
+                with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():
+                    if not stack.forward(others, counts)[:, 0].equal(outputs[:, 0]):
+                        return False
             with network.stack([pack(expected[0]["before"], layout)], "predict") as stack, torch.no_grad(), _Watch():
                 checks = [(stack.forward(self.images[:, :1], counts[:1])[:, 0], expected[0]["predict"], 1e-3)]
         except Exception:  # Whatever the model cannot do in this form, it will do in a plainer one.
@@ -145,7 +151,7 @@ class _Trial:
         with torch.no_grad():  # Weights that start at zero or all alike would hide a mistake.
             for slot in self.plain.parameters:
                 tensor = self.tensors[slot.name]
-                tensor.add_(torch.randn_like(tensor), alpha=0.3 * (float(tensor.abs().mean()) or 0.05))
+                tensor.add_(torch.randn_like(tensor), alpha=0.3 * max(float(tensor.abs().mean()), 0.05))
         run: dict[str, Any] = {"before": {name: tensor.detach().clone() for name, tensor in self.tensors.items()}}
         images = self.images[: self.counts[client], client].contiguous()
         modes: tuple[Mode, ...] = ("predict", "train")

@@ -1,6 +1,7 @@
 """Several clients' copies of one model, held and run together."""
 
 import contextlib
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -22,6 +23,12 @@ Mode = Literal["train", "score", "predict"]
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy, even where a layer holds a computed tensor, as `weight_norm` leaves."""
+    held = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
 
 
 def set_mode(module: nn.Module, mode: Mode, frozen_statistics: bool) -> None:
@@ -63,8 +70,15 @@ class Network:
         """`samples`, if given, promises plain SGD on that many rows at most, which lets linear layers defer steps."""
         set_mode(self.module, mode, self.frozen_statistics)
         self.bind({name: self.tensors[name].clone() for name in self.scratch})
+        # cuDNN refuses to run a recurrent layer backward in eval mode.
+        plain = (
+            mode == "score"
+            and self.device.type == "cuda"
+            and any(isinstance(m, nn.RNNBase) for m in self.module.modules())
+        )
         try:
-            yield Stack(self, models, mode, samples)
+            with torch.backends.cudnn.flags(enabled=False) if plain else contextlib.nullcontext():
+                yield Stack(self, models, mode, samples)
         finally:
             self.bind(self.tensors)
 
@@ -115,7 +129,7 @@ class Stack:
             outputs = network.module(folded)
         network.passes += 1
         if self.mode == "train":
-            self._settle_buffers(counts)
+            self._settle(counts)
         return outputs.float().reshape(len(images), clients, -1)
 
     def backward(self, loss: Tensor) -> list[Gradient]:
@@ -155,10 +169,14 @@ class Stack:
         self.bound_buffers = {s.name: _folded(values[:clients], s) for s, values in zip(layout.buffers, self.buffers)}
         self.network.bind({leaf.slot.name: leaf.tensor for leaf in leaves} | self.bound_buffers)
 
-    def _settle_buffers(self, counts: list[int]) -> None:
+    def _settle(self, counts: list[int]) -> None:
+        """Take back any tensor that the model replaced rather than changed in place, as max-norm constraints do."""
+        for leaf in self.leaves.values():
+            if leaf.tensor.data_ptr() != leaf.values.data_ptr():
+                leaf.tensor.data = _folded(leaf.values, leaf.slot).copy_(leaf.tensor.detach())
         for name, bound in self.bound_buffers.items():
             table, key = self.network.places[name][0]
-            if table[key] is not bound:  # The model assigned a new tensor rather than change the old one.
+            if table[key] is not bound:
                 bound.copy_(table[key].detach())
                 table[key] = bound
             if 1 in counts and key == "num_batches_tracked":

@@ -1,0 +1,176 @@
+"""What each feature costs, and how fedray scales. Settings that are compared take turns on one warm pool."""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import CORES, run_fedray, timed
+from workloads import save
+
+import fedray
+from fedray.data import sources
+from fedray.models import catalogue
+
+NO_EXTRAS = {"tracking.enabled": False, "tracking.report": False, "evaluate.every": 10**6}
+
+
+def row(name, figure):
+    print(f"| {name} | {figure} |", flush=True)
+
+
+def a_round(settings):
+    return np.median(np.diff(fedray.run(NO_EXTRAS, settings, quiet=True).history["wall_seconds"])[:-1])
+
+
+def ratios(base, variants, repeats):
+    """Each variant's time a round over that of the base just before and after it."""
+    found, before = {name: [] for name in variants}, a_round(base)
+    for name in list(variants) * repeats:
+        seconds, after = a_round({**base, **variants[name]}), a_round(base)
+        found[name].append(2 * seconds / (before + after))
+        before = after
+    return ", ".join(f"{name} {statistics.median(values):.2f}×" for name, values in found.items())
+
+
+def plain_scoring():
+    torch.set_num_threads(CORES)
+    model, images, labels = catalogue.resnet("resnet18", 1, 10), torch.randn(512, 1, 28, 28), torch.arange(512) % 10
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        model.zero_grad()
+        for batch, targets in zip(images.split(32), labels.split(32)):
+            (torch.nn.functional.cross_entropy(model(batch), targets) / 16).backward()
+        sum(parameter.grad.abs().sum().item() for parameter in model.parameters())
+        seconds.append(time.perf_counter() - began)
+    return 10 * statistics.median(seconds)
+
+
+def methods(workloads, repeats):
+    devices, resnet = {**workloads["devices-cnn"], "rounds": 8}, {**workloads["silos-resnet"], "rounds": 5}
+    stateful = {"top-Q": {"compression": "topq"}, "SCAFFOLD": {"algorithm": "scaffold"}}
+    with fedray.warm():
+        scoring = a_round({**resnet, "rounds": 4, "weighting": "fedvg"}) - a_round(resnet)
+        plain = plain_scoring()
+        row("FedVG's scoring", f"{scoring:.1f} s against a plain loop's {plain:.1f} s: {plain / scoring:.1f}×")
+        row(
+            "devices-cnn, against sync",
+            ratios(devices, {kind: {"schedule": kind} for kind in ("fedasync", "fedbuff")}, repeats),
+        )
+        row("devices-cnn, against FedAvg", ratios(devices, stateful, repeats))
+        row("silos-resnet, against FedAvg", ratios(resnet, stateful, repeats))
+        median = float(np.median(fedray.plan(devices).experiment.timeline().durations))
+        late = {f"quorum {share:.0%}": {"schedule": {"kind": "quorum", "fraction": share}} for share in (0.5, 0.2)}
+        late["timeout at the median job"] = {"schedule": {"kind": "timeout", "seconds": median}}
+        row("devices-cnn with late jobs, against sync", ratios(devices, late, 1))
+
+
+def overheads(blood, scratch, repeats):
+    shares = []
+    for _ in range(repeats):
+        bare = run_fedray({"data.name": blood, **NO_EXTRAS, "runtime.checkpoint_seconds": 10**6}, scratch)
+        fresh = tempfile.mkdtemp(dir=scratch)  # So that MLflow has to make its database.
+        full = run_fedray({"data.name": blood}, fresh, only_last_evaluation=False)
+        shares.append(1 - bare.seconds / full.seconds)
+    row("Evaluation, tracking, report and checkpoints", f"{statistics.median(shares):.0%} of {full.seconds:.0f} s")
+    row(
+        "The default run",
+        "{0.seconds:.0f} s, {0.accuracy:.1%}".format(run_fedray({}, tempfile.mkdtemp(dir=scratch), False)),
+    )
+    for words in ("--help", "run local.lrr=1"):
+        row(
+            f"fedray {words}",
+            f"{timed([['sh', '-c', f'{sys.executable} -m fedray {words}; true']], scratch).seconds:.2f} s",
+        )
+
+
+def tiled(source, images, scratch):
+    splits, path = sources.read("data", source, None, None).splits, Path(scratch, f"tiled-{images}.npz")
+    sizes = {"train": images, "val": images // 10, "test": images // 10}
+    save(path, {name: splits[name].take(np.arange(size) % len(splits[name])) for name, size in sizes.items()})
+    return str(path)
+
+
+def scale(workloads, fashion, scratch, repeats):
+    few, many = ({"clients": clients, "data.name": tiled(fashion, 10 * clients, scratch)} for clients in (1000, 50_000))
+    with fedray.warm():
+        row(
+            "Against 1,000 clients",
+            ratios({**workloads["devices-cnn"], "rounds": 20, **few}, {"50,000": many}, repeats),
+        )
+
+    long = run_fedray({"rounds": 1000, "compression.kind": "topq", "tracking.report": False}, scratch, False)
+    moments = {number: long.round_ends[number - 1] for number in (10, 250, 500, 1000)}
+    memory = ", ".join(f"{np.interp(when, *zip(*long.memory)) / 1e9:.2f} GB at {n}" for n, when in moments.items())
+    early, late = np.median(np.diff(long.round_ends[200:300])), np.median(np.diff(long.round_ends[-100:]))
+    row(
+        "1,000 rounds",
+        f"{memory}; {early * 1e3:.0f} ms a round at 250, {late * 1e3:.0f} ms at the end; {long.spilled} files spilled",
+    )
+
+    large = {**few, "model.name": "resnet18", "compression.kind": "topq", "rounds": 20, "partition.kind": "iid"}
+    large = run_fedray(large, scratch)
+    row("resnet18 with error feedback, 1,000 clients", f"{large.peak_gb:.1f} GB at most; {large.spilled} files spilled")
+
+
+def others(blood, scratch):
+    """Everything else that users call, at the usual size and at ten times it."""
+    from PIL import Image
+
+    from fedray.experiment import Experiment
+    from fedray.settings.loading import load
+
+    found = {}
+
+    def clock(name, work):
+        began = time.perf_counter()
+        result = work()
+        found.setdefault(name, []).append(f"{time.perf_counter() - began:.2f} s")
+        return result
+
+    def at(factor):
+        settings = {"data.name": tiled(blood, 12_000 * factor, scratch), "clients": 100 * factor, "rounds": 100}
+        dataset = clock("Loading an .npz of 14,400 images", lambda: sources.load(load(settings).data))
+        clock("Partitioning among 100 clients", lambda: Experiment.prepare(load(settings), dataset))
+        clock(
+            "plan, 100 rounds of 50 under FedAsync",
+            lambda: fedray.plan(settings, {"clients_per_round": 50 * factor, "schedule": "fedasync"}),
+        )
+        run = clock(
+            "fedray.run of one round, tested on 1,200 images",
+            lambda: fedray.run(NO_EXTRAS, {**settings, "rounds": 1}, quiet=True),
+        )
+        folder = Path(scratch, f"images-{factor}")
+        for number, (image, label) in enumerate(zip(dataset.train.pixels[: 2000 * factor], dataset.train.labels)):
+            (folder / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / str(label) / f"{number}.png")
+        for name in ("Decoding 2,000 PNG files", "The same from the cache"):
+            clock(name, lambda: sources.load(load({"data": folder}).data))
+        clock("predict on those files", lambda: fedray.predict(run.folder, folder))
+        lora = {
+            "data.name": tiled(blood, 320 * factor, scratch),
+            "clients": 2,
+            "rounds": 1,
+            "partition": "iid",
+            "lora": True,
+        }
+        vit = {"model.name": "timm/vit_tiny_patch16_224", "model.input_size": 64}
+        clock(
+            "A LoRA run of ViT-tiny at 64 pixels on 320 images",
+            lambda: fedray.run(NO_EXTRAS, {**lora, **vit}, quiet=True),
+        )
+
+    with fedray.warm():
+        fedray.run(
+            NO_EXTRAS,
+            {"model": "timm/vit_tiny_patch16_224", "model.input_size": 16, "lora": True, "rounds": 1},
+            quiet=True,
+        )
+        at(1)
+        at(10)
+    for name, seconds in found.items():
+        row(name, " | ".join(seconds))

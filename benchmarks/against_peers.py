@@ -1,0 +1,98 @@
+"""fedray beside Flower and pfl-research, taking turns."""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import optuna
+import peer
+import torch
+from harness import CORES, HERE, PEERS, install_peers, peer_environment, peer_job, run_fedray, run_peer, timed
+from torch.utils.flop_counter import FlopCounterMode
+
+NAMED = ("devices-mlp", "devices-cnn", "silos-cnn", "silos-resnet")
+
+
+def product_rate():
+    """Float32 operations a second on large matrix products, by the faster of PyTorch's two libraries."""
+    torch.set_num_threads(CORES)
+    matrix = torch.randn(2048, 2048, device=peer.DEVICE)
+    forms = [lambda: matrix @ matrix]
+    if peer.DEVICE == "cpu":
+        forms.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
+
+    def seconds(form):
+        began = time.perf_counter()
+        form()[0, 0].item()
+        return time.perf_counter() - began
+
+    return 2 * 2048**3 / min(seconds(form) for form in forms * 8)
+
+
+def operations_a_round(job):
+    """As the plain model would do them, so taps that fedray leaves out count as done."""
+    job = json.loads(job.read_text())
+    with FlopCounterMode(display=False) as counter:
+        peer.build(job)(torch.zeros(2, job["channels"], 28, 28, device=peer.DEVICE)).sum().backward()
+    samples = [sum(len(job["partition"][client]) for client in cohort) for cohort in job["cohorts"][1:]]
+    return counter.get_total_flops() / 2 * statistics.median(samples)
+
+
+def rounds(workloads, scratch, repeats):
+    install_peers()
+    rate, ratios = product_rate(), {}
+    print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s\n")
+    print(
+        "| Workload | fedray | pfl | Flower | Ratio (range) | Share of rate | Launch to round 1, s |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, settings in workloads.items():
+        times, rivals = {"fedray": [], "pfl": [], "flower": []}, ["pfl", "flower"]
+        for _ in range(repeats):
+            times["fedray"].append(run_fedray(settings, scratch))
+            job = peer_job(times["fedray"][-1].folder, scratch)
+            for rival in rivals:
+                times[rival].append(run_peer(rival, job, scratch))
+            # A peer that is far behind the other is not run again.
+            rivals = [r for r in rivals if times[r][0].round < 1.4 * min(times[other][0].round for other in rivals)]
+        fastest = min(rivals, key=lambda rival: statistics.median(t.round for t in times[rival]))
+        paired = [theirs.round / ours.round for ours, theirs in zip(times["fedray"], times[fastest])]
+        ratios[name] = statistics.median(paired)
+        seconds = {who: statistics.median(t.round for t in runs) for who, runs in times.items()}
+        cells = [
+            f"{seconds[who]:.2f} s, {runs[0].peak_gb:.1f} GB, {runs[0].accuracy:.0%}" for who, runs in times.items()
+        ]
+        cells.append(f"{ratios[name]:.2f}× ({min(paired):.1f}–{max(paired):.1f})")
+        cells.append(f"{operations_a_round(job) / seconds['fedray'] / rate:.0%}")
+        cells.append(" / ".join(f"{runs[0].round_ends[0] - runs[0].launched:.1f}" for runs in times.values()))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    if ratios.keys() >= set(NAMED):
+        print(f"\nGeometric mean of the named four: {statistics.geometric_mean(ratios[name] for name in NAMED):.2f}×")
+
+
+def trials(data, scratch, count):
+    """The μ, E, Q study, then its very trials under Optuna around each peer. The peers are spared the compression."""
+    install_peers()
+    seconds, study = {}, HERE.parent / "tuning/mu-e-q.yaml"
+
+    def report(name):
+        print(f"| {name} | {count * 3600 / seconds[name]:.0f} trials an hour | {seconds[name]:.0f} s |", flush=True)
+
+    for name, pruning in (("fedray, pruning", "true"), ("fedray", "false")):
+        output = Path(scratch, f"study-{pruning}")
+        words = [f"data={data}", f"trials={count}", f"pruning={pruning}", f"output={output}"]
+        seconds[name] = timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch).seconds
+        report(name)
+    jobs = [peer_job(folder, scratch, "val") for folder in sorted((output / "trials").iterdir())]
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    # pfl is at its best with a warm process and a trial of its own on each core; Flower's simulation takes them all.
+    for rival, workers in (("pfl", CORES), ("flower", 1)):
+        queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}.db"))
+        for job in jobs:
+            queue.enqueue_trial({}, {"job": str(job)})
+        command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
+        seconds[rival] = timed([command] * workers, scratch, peer_environment(scratch)).seconds
+        report(rival)

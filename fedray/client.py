@@ -90,13 +90,13 @@ class Clients:
         """The client's compression, and then the server's own decoding and scoring, done where the upload is."""
         settings, algorithm, size = self.settings, self.settings.algorithm, int(self.experiment.sizes[order.client])
         message = np.asarray(algorithm.message(upload["delta"], work), np.float32)
+        state = np.empty((algorithm.remembers + settings.keeps_residual, len(message)), np.float32)
         if settings.keeps_residual and order.state is not None:
-            message = message + order.state[-1]
+            message = np.add(message, order.state[-1], out=state[-1])
         if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):
             return Receipt(rejected=True)
         rng = stream(settings.seed, "compression", order.client, order.job)
         decoded = settings.compression.transmit(message, self.layout.trainable, rng)
-        state = np.empty((algorithm.remembers + settings.keeps_residual, len(message)), np.float32)
         if algorithm.remembers:
             np.add(work.client_memory, decoded, out=state[0])
         if settings.keeps_residual:

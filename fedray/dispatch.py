@@ -8,6 +8,7 @@ from fedray import grouping
 from fedray.experiment import Experiment
 from fedray.grouping import Fork
 from fedray.messages import Order, Receipt, Reply
+from fedray.methods.tally import Tally
 from fedray.runtime.pool import Call, Pool
 from fedray.state import State
 from fedray.timing.timeline import Job, Turn
@@ -20,7 +21,8 @@ class Dispatcher:
         self.experiment, self.settings = experiment, experiment.settings
         self.state, self.clients, self.pool = state, clients, pool
         self.width = grouping.stack_width(experiment, device)
-        self.calls: dict[int, Call] = {}
+        restored = Call("train", (), done=True, result=Reply(state.trained_ahead, Tally()))
+        self.calls, state.trained_ahead = dict.fromkeys(state.trained_ahead, restored), {}
         self.timeline = experiment.timeline(state.clock)
         if self.settings.runtime.clock == "wall":
             self.timeline = WallTimeline(self.timeline, pool, lambda job: self._submit([job], summed=False))
@@ -43,26 +45,37 @@ class Dispatcher:
         """When all updates go into one step, each actor sums those that it has trained."""
         if not jobs:
             return {}
-        tree = grouping.balanced(grouping.stacks(jobs, self._size, self.width), self._work)
-        depth = grouping.depth_for(self.pool.size, len(self.state.model.weights.parameters))
+        stacks = grouping.stacks(jobs, self._size, self.width)
+        tree = grouping.balanced(stacks, self._work)
+        depth = grouping.depth_for(self.pool.size, len(stacks), len(self.state.model.weights.parameters))
         calls = grouping.cut(tree, depth, lambda part: self._submit(part, summed=True))
         reply = grouping.fold(calls, self.pool.result, Reply.join)
         self.state.model.tally.merge(reply.tally)
         return reply.receipts
 
     def _train_ahead(self, turns: list[Turn]) -> Iterator[Turn]:
-        """On the virtual clock a round's arrivals are known in advance. Each trains once its model exists."""
-        due, taken = [job for turn in turns for job in turn.jobs if job.arrived], 0
+        """On the virtual clock it is known which jobs will arrive. They train in stacks, as their models appear."""
+        later = [job for job in sorted(self.state.clock.in_flight) if not job.lost]
+        due, taken = [job for turn in turns for job in turn.jobs if job.arrived] + later, 0
+        # Small enough that the next stack is ready well before the server has to wait for this one.
+        width = max(1, min(self.width, self.settings.cohort // 5))
         for number, turn in enumerate(turns):
             needed = any(job.arrived and job.serial not in self.calls for job in turn.jobs)
-            if needed or number % self.width == 0:
+            if needed or number % width == 0:
                 ready = self._ready(due[taken:])
-                ready = sorted(ready if needed else ready[: len(ready) // self.width * self.width], key=self._rate)
-                for _, alike in itertools.groupby(ready, key=self._rate):
-                    for stack in grouping.stacks(list(alike), self._size, self.width):
+                ready = ready if needed else ready[: len(ready) // width * width]
+                for _, same_rate in itertools.groupby(sorted(ready, key=self._rate), key=self._rate):
+                    jobs = list(same_rate)
+                    for start in range(0, len(jobs), width):
+                        stack = sorted(jobs[start : start + width], key=self._size, reverse=True)
                         self.calls |= dict.fromkeys((job.serial for job in stack), self._submit(stack, summed=False))
             yield turn
             taken += sum(job.arrived for job in turn.jobs)
+
+    def trained_ahead(self) -> dict[int, Receipt]:
+        """For a checkpoint: training these again, in other stacks, could change their last bits."""
+        calls = {} if isinstance(self.timeline, WallTimeline) else self.calls
+        return {serial: self.pool.result(call).receipts[serial] for serial, call in calls.items()}
 
     def _ready(self, due: list[Job]) -> list[Job]:
         """Jobs not yet launched whose model exists, and whose client has no earlier update still to be accepted."""

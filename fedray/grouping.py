@@ -16,7 +16,7 @@ U = TypeVar("U")
 
 # How large a stack may grow before it falls out of a core's caches, or a GPU's memory: in entries of its largest
 # activation, in parameters, and in clients.
-STACK_LIMITS = {"cpu": (800_000, 5_000_000, 25), "cuda": (2**26, 2**27, 256)}
+STACK_LIMITS = {"cpu": (1_700_000, 5_000_000, 25), "cuda": (2**26, 2**27, 256)}
 _CHEAP_TO_SEND = 1_000_000
 
 
@@ -39,9 +39,9 @@ def cut(tree: Any, depth: int, branch: Callable[[Any], U]) -> U | Fork:
     return branch(tree)
 
 
-def depth_for(actors: int, model_size: int) -> int:
-    """Several branches an actor, so that a faster one takes more; but just one where sums are costly to send."""
-    one_each = actors == 1 or (actors.bit_count() == 1 and model_size > _CHEAP_TO_SEND)
+def depth_for(actors: int, leaves: int, model_size: int) -> int:
+    """Several branches an actor, so that a faster one takes more; but just one where that cannot repay the sending."""
+    one_each = actors == 1 or (actors.bit_count() == 1 and (leaves <= 2 * actors or model_size > _CHEAP_TO_SEND))
     return actors.bit_length() + (-1 if one_each else 1)
 
 

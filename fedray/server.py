@@ -179,4 +179,4 @@ class Server:
 
     def _checkpoint(self) -> None:
         self.folder.sync_logs()
-        self.checkpoints.save(self.state, self.clients)
+        self.checkpoints.save(replace(self.state, trained_ahead=self.dispatcher.trained_ahead()), self.clients)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedray.messages import Receipt
 from fedray.methods.aggregation import GlobalModel
 from fedray.timing.timeline import Clock, Job, Status
 from fedray.vectors import Weights
@@ -57,6 +58,8 @@ class State:
     clock: Clock = field(default_factory=Clock)
     buffered: dict[int, Event] = field(default_factory=dict)
     """Accepted jobs whose step is still to come."""
+    trained_ahead: dict[int, Receipt] = field(default_factory=dict)
+    """In a checkpoint: the jobs in flight that have already been trained."""
     record: Record = field(default_factory=dict)
     best: Best | None = None
     last_accepting_round: int = 0

@@ -55,6 +55,8 @@ class Algorithm(Part):
     corrects_compression: ClassVar[bool] = False
     """The memory does the job of error feedback's residual."""
     measures_sensitivity: ClassVar[bool] = False
+    has_inertia: ClassVar[bool] = False
+    """Past updates keep moving the model, as momentum would."""
     needs_sgd: ClassVar[bool] = False
     needs_rounds: ClassVar[bool] = False
     """Unsound under the asynchronous schedules."""
@@ -116,7 +118,7 @@ class FedDyn(Algorithm):
 
     kind: str = "feddyn"
     alpha: PositiveFloat = Field(0.01, description="Strength of the regulariser; try 0.001 to 0.1.")
-    remembers = needs_rounds = True
+    remembers = has_inertia = needs_rounds = True
 
     def correction(self, work: LocalWork) -> Correction:
         return Correction(pull=self.alpha, offset=self.alpha * work.client_memory)

@@ -1,6 +1,7 @@
 """The combined update → the next model."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -10,7 +11,11 @@ from fedray.vectors import Vector
 
 
 class ServerOptimiser(Part):
-    lr: PositiveFloat = Field(1.0, description="The server's learning rate.")
+    lr: PositiveFloat = Field(
+        1.0, description="The server's learning rate; momentum's is 0.1 under fedbuff and feddyn."
+    )
+    cautious_lr: ClassVar[float | None] = None
+    """The default rate under methods whose updates lag already, where momentum at the usual rate overshoots."""
 
     @abstractmethod
     def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
@@ -30,6 +35,7 @@ class Momentum(ServerOptimiser):
     """FedAvgM (Hsu et al., 2019)."""
 
     kind: str = "momentum"
+    cautious_lr = 0.1
     beta: Decay = Field(0.9, description="The share of the last step that is kept.")
 
     def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
@@ -40,7 +46,8 @@ class Momentum(ServerOptimiser):
 class Adaptive(ServerOptimiser):
     """The frame of Reddi et al. (2021), without bias correction."""
 
-    lr: PositiveFloat = Field(0.01, description="The server's learning rate; try 0.001 to 0.1.")
+    lr: PositiveFloat = Field(0.01, description="The server's learning rate; 0.003 under fedbuff and feddyn.")
+    cautious_lr = 0.003
     beta1: Decay = Field(0.9, description="Decay of the first moment.")
     tau: PositiveFloat = Field(1e-3, description="Added to the root of the second moment; larger is less adaptive.")
 

@@ -77,6 +77,9 @@ class Settings(Section):
     def _combines(self) -> Self:
         for key, message in self._conflicts():
             raise BadKey(key, message)
+        server, lagging = self.server, self.schedule.asynchronous or self.algorithm.has_inertia
+        if lagging and server.cautious_lr and "lr" not in server.model_fields_set:
+            vars(self)["server"] = server.model_copy(update={"lr": server.cautious_lr})
         return self
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,12 @@
 """The order in which a stack of clients sees its data."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedray.settings.sections import Local
 
@@ -18,11 +20,12 @@ class Batch:
     counts: list[int]
     moves: np.ndarray | None
 
-    @property
-    def shares(self) -> np.ndarray:
-        """Each sample's part in its client's mean; 0 for padding."""
-        counts = np.array(self.counts, np.float32)
-        return (np.arange(len(self.rows), dtype=np.float32)[:, None] < counts) / counts
+
+def sample_shares(counts: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """As samples × clients: 1 for a real sample and 0 for padding, and each one's part in its client's mean."""
+    sizes = torch.tensor(counts, device=device)
+    real = (torch.arange(max(counts), device=device)[:, None] < sizes).float()
+    return real, real / sizes
 
 
 def batches(shares: list[np.ndarray], rngs: list[np.random.Generator], local: Local, rank: int) -> Iterator[Batch]:

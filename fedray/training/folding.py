@@ -18,6 +18,9 @@ from fedray.errors import RunError
 from fedray.models.layout import Slot
 from fedray.training.products import LINEAR, Deferred, Gradient, Matrices, Plan, Product, plan_convolution
 
+_SMALL_LAYER = 100_000
+"""Below this many weights, one client's linear layer is quicker left to PyTorch."""
+
 
 @dataclass
 class Leaf:
@@ -102,11 +105,12 @@ def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: 
     leaf = fold.leaves.get(id(weight))
     if weight.dim() != 2 or input.dim() < 2 or not (leaf or _is_frozen(weight, input)):
         return func(input, weight, bias)
-    matrices = leaf.matrices() if leaf else Matrices(weight[None])
-    if not torch.is_autocast_enabled(input.device.type):
-        return Product.apply(input, weight, bias, matrices, LINEAR)
-    if fold.clients == 1:
+    mixed = torch.is_autocast_enabled(input.device.type)
+    if fold.clients == 1 and not (leaf and leaf.deferred) and (mixed or weight.numel() < _SMALL_LAYER):
         return func(input, weight, bias)
+    matrices = leaf.matrices() if leaf else Matrices(weight[None])
+    if not mixed:
+        return Product.apply(input, weight, bias, matrices, LINEAR)
     with torch.autocast(input.device.type, enabled=False):
         return Product.apply(input.float(), weight, bias, matrices, LINEAR)
 

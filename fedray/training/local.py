@@ -1,5 +1,6 @@
 """The one training loop. It trains a stack of clients, and knows no algorithm."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fedray.methods.algorithms import Correction
 from fedray.settings.sections import Local
-from fedray.training.batches import Batch
+from fedray.training.batches import Batch, sample_shares
 from fedray.training.feed import Feed
 from fedray.training.products import Gradient
 from fedray.training.stack import Network, Stack
@@ -31,14 +32,15 @@ def train(
     corrected = any(correction.pull or correction.offset is not None for correction in corrections)
     plain = local.optimizer == "sgd" and not (corrected or local.momentum or local.weight_decay or local.clip)
     totals, samples = torch.zeros(len(models), device=network.device), np.zeros(len(models))
+    shares = functools.cache(lambda counts: sample_shares(counts, network.device))
     with network.stack(models, "train", most_rows if plain else None) as stack:
         optimiser = _Optimiser(stack, local, lr, corrections)
         for batch in batches:
-            active = len(batch.counts)
+            active, (real, share) = len(batch.counts), shares(tuple(batch.counts))
             logits = stack.forward(feed.images(batch.rows, batch.moves), batch.counts)
-            losses = (feed.losses(logits, batch.rows) * torch.from_numpy(batch.shares).to(network.device)).sum(0)
-            optimiser.step(stack.backward(losses.sum()), active)
-            totals[:active].addcmul_(losses.detach(), totals.new_tensor(batch.counts))
+            losses = feed.losses(logits, batch.rows)
+            optimiser.step(stack.backward(losses, share), active)
+            totals[:active].add_((losses.detach() * real).sum(0))
             samples[:active] += batch.counts
         return totals.cpu().numpy() / samples, *stack.results()
 

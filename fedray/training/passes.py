@@ -7,7 +7,7 @@ import torch
 
 from fedray.methods.weighting import GuidePass
 from fedray.randomness import stream
-from fedray.training.batches import Batch
+from fedray.training.batches import Batch, sample_shares
 from fedray.training.feed import Feed
 from fedray.training.stack import Network
 from fedray.vectors import Weights
@@ -44,8 +44,8 @@ def sensitivities(network: Network, models: list[Weights], feed: Feed, batches: 
         means = [torch.zeros_like(tensor) for tensor in stack.parameters]
         for batch in batches:
             outputs = stack.forward(feed.images(batch.rows), batch.counts)
-            loss = (outputs.square().mean(2) * torch.from_numpy(batch.shares).to(network.device)).sum()
-            for mean, gradient in zip(means, stack.backward(loss)):
+            _, shares = sample_shares(batch.counts, network.device)
+            for mean, gradient in zip(means, stack.backward(outputs.square().mean(2), shares)):
                 active = mean[: len(batch.counts)]
                 active.lerp_(gradient.value(active).abs(), 1 - SENSITIVITY_DECAY)
     return torch.cat(means, dim=1).cpu().numpy()

@@ -11,6 +11,7 @@ import torch
 import user_models
 
 from fedray.models import catalogue
+from fedray.randomness import stream
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -35,7 +36,7 @@ def client_tensors(path):
 
 def build(job):
     name, shape = job["model"].rpartition(":")[2], {"channels": job["channels"], "classes": job["classes"]}
-    torch.manual_seed(0)
+    torch.manual_seed(int(stream(0, "model").integers(2**32)))  # The same first model as fedray's.
     if name.startswith("resnet"):
         return catalogue.resnet(name, **shape).to(DEVICE)
     return (getattr(catalogue, name, None) or getattr(user_models, name))(**shape).to(DEVICE)

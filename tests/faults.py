@@ -29,7 +29,7 @@ from helpers import (
 
 import fedray
 
-ROUNDS = 24
+ROUNDS = 36
 GUIDED = {"compression": "topq", "weighting": "fedvg"}
 METHODS = [
     {**GUIDED, "schedule": "sync"},
@@ -59,7 +59,7 @@ def trial(number):
     }
 
     def moment():
-        after = rng.randrange(ROUNDS - 6)
+        after = rng.randrange(ROUNDS // 2)
         wait_for(lambda: (output / "config.yaml").exists() and rounds_in(output) >= after)
         time.sleep(rng.uniform(0, 0.03))
 

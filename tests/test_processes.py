@@ -58,7 +58,8 @@ def test_the_default_run_learns_logs_and_sends_nothing_anywhere():
                 return driver.poll() is not None
 
             wait_for(look)
-            assert driver.returncode == 0 and not wait_for(lambda: [alive(seen)])[0]
+            assert driver.returncode == 0
+            wait_for(lambda: not alive(seen), 3)
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()

@@ -90,6 +90,13 @@ def test_server_optimisers_after_two_steps(optimiser, second):
     assert optimiser.direction(vector(1), state) == approx([second])
 
 
+def test_methods_that_lag_lower_the_default_server_rate_but_not_a_chosen_one():
+    assert load({"server": "momentum"}).server.lr == 1
+    assert load({"server": "momentum", "algorithm": "feddyn"}).server.lr == 0.1
+    assert load({"server": "yogi", "schedule": "fedbuff"}).server.lr == 0.003
+    assert load({"server": {"kind": "yogi", "lr": 0.01}, "schedule": "fedbuff"}).server.lr == 0.01
+
+
 def test_staleness_discounts():
     assert FedAsync().discount(3) == 0.5
     assert FedAsync(staleness="constant").discount(9) == 1

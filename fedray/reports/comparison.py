@@ -98,7 +98,7 @@ def write_comparison(
     curve = metric.removeprefix("best_").replace("test_", "val_") if "test_" in metric else "val_accuracy"
     for number, (cell, found) in enumerate(cells(done, grid), 1):
         where = ", ".join(f"{key} = {value}" for key, value in cell.items())
-        note = "The mean over seeds, with a band for its 95% interval."
+        note = "The mean over seeds with its 95% interval, over the span that every seed covers."
         with page.figure(f"curves-{number}", f"Curves{': ' * bool(where)}{where}", note, 3, 3.5, sharey=True) as axes:
             for ax, cost in zip(axes, cost_axes(axes)):
                 for method, own in found.groupby("method", sort=False):

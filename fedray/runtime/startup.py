@@ -64,7 +64,7 @@ def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
     undo.enter_context(_environment({**private, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
     undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # Listen on loopback only.
     AuthenticationTokenLoader.instance().reset_cache()
-    undo.callback(_shut_down, set(psutil.Process().children()))
+    undo.callback(_shut_down, folder)
 
     cpus = max(utils.get_num_cpus(), (runtime.actors or 1) * runtime.threads)
     with (
@@ -78,14 +78,14 @@ def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
         ray.init(address="local", num_cpus=cpus, include_dashboard=False, **_QUIET)
 
 
-def _shut_down(earlier: set[psutil.Process]) -> None:
-    """End Ray, and whichever of its processes a start that was cut short has left."""
+def _shut_down(folder: str) -> None:
+    """End Ray, and whichever of its processes a start that was cut short has left. They all name its folder."""
     import ray
 
     ours = []
-    for child in set(psutil.Process().children()) - earlier:
+    for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            if any(f"{os.sep}ray{os.sep}" in word for word in child.cmdline()[:3]):
+            if any(folder in word for word in child.cmdline()):
                 ours += [child, *child.children(recursive=True)]
     ray.shutdown()
     for process in ours:

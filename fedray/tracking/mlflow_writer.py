@@ -72,8 +72,9 @@ def copy(entry: Entry) -> None:
             client.log_batch(run_id, params=new, tags=tags)
 
         def log(records: list[dict[str, Any]], step_key: str) -> None:
+            now = int(1000 * time.time())  # MLflow orders a metric by time, and a resume can set wall_seconds back.
             metrics = [
-                Metric(key, value, run.info.start_time + int(1000 * record["wall_seconds"]), record[step_key])
+                Metric(key, value, now, record[step_key])
                 for record in records
                 for key, value in record.items()
                 if isinstance(value, int | float) and (step_key == "round" or key not in logged)

@@ -173,3 +173,23 @@ OWN_PARTS = {
     "server": "Signs",
     "schedule": "Fastest",
 }
+
+
+class Reusing(nn.Module):
+    """Uses results again after they were pooled, and changes some in place."""
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(channels, 6, 3, padding=1), nn.Conv2d(6, 6, 3, padding=1)
+        self.batch, self.group, self.head = nn.BatchNorm2d(6), nn.GroupNorm(2, 6), nn.Linear(6, classes)
+
+    def forward(self, x):
+        relu, pool = nn.functional.relu, nn.functional.max_pool2d
+        convolved = self.first(x)
+        normed = self.batch(convolved)
+        pooled = pool(relu(normed), 2) + pool(relu(convolved), 2) + pool(self.group(convolved), 2)
+        relu(normed, inplace=True)
+        grouped = self.group(self.second(normed))
+        rectified = relu(grouped)
+        grouped.mul_(0.5)
+        return self.head(pooled.mean((2, 3)) + (rectified + grouped).mean((2, 3)))

@@ -19,6 +19,7 @@ from fedray.models.packing import pack, unpack
 from fedray.settings.sections import Local
 from fedray.training import local
 from fedray.training.batches import batches
+from fedray.training.determinism import pinned
 from fedray.training.feed import Feed, resident
 from fedray.training.probe import probe
 from fedray.training.stack import Network, named_tensors
@@ -32,6 +33,7 @@ MODELS = {
     "volumes": (lambda: catalogue.cnn(3, 3, (6, 6, 6)), (6, 6, 6), True),
     "tiny images": (lambda: sample_models.tiny_images(3, 3), (8, 8), True),
     "functional": (lambda: sample_models.Functional(3, 3), (8, 8), True),
+    "reused": (lambda: sample_models.Reusing(3, 3), (13, 13), True),
     "token": (lambda: sample_models.Token(3, 3), (8, 8), False),
     "centred": (lambda: sample_models.Centred(3, 3), (8, 8), False),
 }
@@ -41,6 +43,13 @@ RECIPES = {
     "clipped": ({"steps": 4, "clip": 0.1}, 0.3),
     "adamw": ({"optimizer": "adamw", "lr": 1e-4, "weight_decay": 0.5}, 0.3),
 }
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As on an actor, where fedray's own kernels run."""
+    with pinned(1):
+        yield
 
 
 def plain_loop(model, images, labels, rows, recipe, pull, seed):
@@ -102,6 +111,12 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
 def test_unequal_clients_train_as_they_would_alone(model, recipe):
     # Adam turns a gradient that is only rounding noise into a whole step.
     compare_loops(*MODELS[model], *RECIPES[recipe], SHARES, tolerance=0.1 if recipe == "adamw" else 2e-3)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_on_pytorchs_own_kernels(model):
+    with pinned(2):
+        compare_loops(*MODELS[model], *RECIPES["momentum"], SHARES)
 
 
 @pytest.mark.parametrize("decay", [0, 0.1])

@@ -18,7 +18,7 @@ from fedray.models.layout import Layout, Slot, Window
 from fedray.models.packing import pack
 from fedray.randomness import stream
 from fedray.training.determinism import CPU, seeded
-from fedray.training.folding import as_products
+from fedray.training.rules import as_products
 from fedray.training.stack import Mode, Network, copy_of, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)

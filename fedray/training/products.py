@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fedray import kernels
 from fedray.errors import RunError
+from fedray.kernels import images
+from fedray.kernels.matrices import add_product
 from fedray.models.layout import Window
 
 MAX_PIECES = 10
 MIN_WEIGHTS = 2**15
-# PyTorch's own products go through MKL, which leaves AVX-512 unused on AMD processors; oneDNN uses it on all.
-_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ONEDNN_MULTIPLICATIONS = 3_000_000
 
 
 class Piece(NamedTuple):
@@ -26,6 +26,8 @@ class Piece(NamedTuple):
     inputs: slice
     weights: slice
     pixel: int
+    first: bool
+    """Whether no earlier piece adds to that pixel."""
 
 
 class Plan(NamedTuple):
@@ -35,7 +37,7 @@ class Plan(NamedTuple):
     window: Window | None = None
 
 
-LINEAR = Plan((Piece(slice(None), slice(None), 0),))
+LINEAR = Plan((Piece(slice(None), slice(None), 0, True),))
 
 
 @functools.cache
@@ -61,6 +63,7 @@ def plan_convolution(image: tuple[int, ...], weight: tuple[int, ...], stride: tu
             span((y + row) * image[1] + x + low, high - low),
             span((row - top) * (right - left) + low - left, high - low),
             down * len(spans[1]) + across,
+            row == first,
         )
         for down, (first, last, y) in enumerate(spans[0])
         for across, (low, high, x) in enumerate(spans[1])
@@ -69,27 +72,12 @@ def plan_convolution(image: tuple[int, ...], weight: tuple[int, ...], stride: tu
     return Plan(pieces, (len(spans[0]), len(spans[1])), (top, bottom, left, right))
 
 
-def accumulate(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-    """`out += scale * left @ right`, for a stack of each."""
-    if len(right) > 1 and right.stride(0) == 0:  # The clients share one matrix, so one large product serves all.
-        out.add_(_multiply(left.flatten(0, 1), right[0]).view(out.shape), alpha=scale)
-    elif _suits_onednn(left, right):
-        for client in range(len(out)):
-            out[client].add_(_multiply(left[client], right[client]), alpha=scale)
+def accumulate(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, adding: bool = True) -> None:
+    """`out += scale * left @ right`, or `=`, for a stack of each."""
+    if kernels.suit(out, left, right):
+        add_product(out, left, right, scale, adding)
     else:
-        out.baddbmm_(left, right, alpha=scale)
-
-
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return _HAS_AVX512 and left.is_cpu and left.shape[-2] * left.shape[-1] * right.shape[-1] >= _ONEDNN_MULTIPLICATIONS
-
-
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    if not _suits_onednn(left, right):
-        return left @ right
-    # Given a slice of a matrix, oneDNN falls back to a kernel that is a thousand times slower.
-    dense = right.contiguous().T if right.stride(1) == 1 else right.T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), dense, None, "none", [], "")
+        out.baddbmm_(left, right, alpha=scale, beta=adding)
 
 
 @dataclass
@@ -97,16 +85,16 @@ class Gradient:
     """One tensor's gradient for a stack of clients: a dense part, and products that are not yet multiplied out."""
 
     dense: Tensor | None = None
-    factors: list[tuple[Plan, Tensor, Tensor]] = field(default_factory=list)
+    factors: list[tuple[Plan, Tensor, tuple[Tensor, ...]]] = field(default_factory=list)
 
     def add_to(self, target: Tensor, scale: float = 1.0) -> Tensor:
         """`target += scale * gradient`, where `target` is clients × entries."""
         if self.dense is not None:
             target.add_(self.dense, alpha=scale)
         for plan, inputs, errors in self.factors:
-            matrices = target.view(len(target), errors.shape[-1], -1)
+            matrices = target.view(len(target), errors[0].shape[-1], -1)
             for piece in plan.pieces:
-                accumulate(matrices[..., piece.weights], errors[piece.pixel].mT, inputs[..., piece.inputs], scale)
+                accumulate(_part(matrices, piece.weights), errors[piece.pixel].mT, _part(inputs, piece.inputs), scale)
         return target
 
     def value(self, like: Tensor) -> Tensor:
@@ -142,8 +130,8 @@ class Deferred:
         return self.inputs[:clients, : self.used], self.errors[:clients, : self.used]
 
     def multiply_out(self, out: Tensor) -> None:
-        for change, inputs, errors in zip(out, *self.factors(len(out))):
-            change.copy_(_multiply(errors.T, inputs).view(-1))
+        inputs, errors = self.factors(len(out))
+        accumulate(out.unflatten(1, (errors.shape[2], -1)), errors.mT, inputs, adding=False)
 
 
 @dataclass
@@ -155,52 +143,61 @@ class Matrices:
     deferred: Deferred | None = None
 
 
+def _pixels(tensor: Tensor, samples: int, clients: int, rows: int) -> Tensor:
+    """Pixels × clients × samples × rows, of a tensor that lies in memory as samples × pixels × clients × rows."""
+    sample = tensor.numel() // samples
+    return tensor.as_strided((sample // (clients * rows), clients, samples, rows), (clients * rows, rows, sample, 1))
+
+
+def _part(tensor: Tensor, span: slice) -> Tensor:
+    return tensor if span.stop is None else tensor[..., span]
+
+
 class Product(torch.autograd.Function):
     """Folded images or features, times each client's matrix. `weight` only tells autograd whether the layer trains."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matrices: Matrices, plan: Plan) -> Tensor:
-        x, (clients, rows, columns) = x.detach(), matrices.values.shape
+        clients, rows, columns = matrices.values.shape
         if plan.size:
-            inputs = x.unflatten(1, (clients, -1)).permute(1, 0, 3, 4, 2).reshape(clients, len(x), -1)
+            inputs = x.detach().unflatten(1, (clients, -1)).permute(1, 0, 3, 4, 2).reshape(clients, len(x), -1)
+            out = images.empty((len(x), clients * rows, *plan.size), x.device)
         else:
-            inputs = x.reshape(-1, clients, columns).transpose(0, 1)
-        out = x.new_empty(plan.pieces[-1].pixel + 1, clients, inputs.shape[1], rows)
-        if bias is None:
-            out.zero_()
-        else:
-            out.copy_(bias.view(clients, 1, rows))
+            inputs = x.detach().reshape(-1, clients, columns).transpose(0, 1)
+            out = x.new_empty((*x.shape[:-1], x.shape[-1] * rows // columns))
+        pixels = _pixels(out, inputs.shape[1], clients, rows)
+        if bias is not None:
+            pixels.copy_(bias.view(clients, 1, rows))
         for piece in plan.pieces:
-            accumulate(out[piece.pixel], inputs[..., piece.inputs], matrices.values[..., piece.weights].mT)
+            factors = _part(inputs, piece.inputs), _part(matrices.values, piece.weights).mT
+            accumulate(pixels[piece.pixel], *factors, adding=bias is not None or not piece.first)
         if matrices.deferred and matrices.deferred.used:
             past_inputs, past_errors = matrices.deferred.factors(clients)
-            out[0].baddbmm_(inputs @ past_inputs.mT, past_errors)
+            accumulate(pixels[0], inputs @ past_inputs.mT, past_errors)
         ctx.save_for_backward(inputs if matrices.gradient else None)
         ctx.state = matrices, plan, inputs.shape, x.shape
-        out = out.permute(2, 0, 1, 3)
-        if plan.size:
-            return out.reshape(len(x), *plan.size, -1).contiguous().permute(0, 3, 1, 2).detach()
-        return (out.reshape(-1, rows) if x.dim() == 2 else out.reshape(*x.shape[:-1], -1)).contiguous().detach()
+        return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         matrices, plan, (clients, samples, columns), shape = ctx.state
-        errors = grads[0].permute(0, 2, 3, 1) if plan.size else grads[0]
-        errors = errors.contiguous().view(samples, -1, clients, matrices.values.shape[1])
-        bias = errors.sum((0, 1)).view(-1) if ctx.needs_input_grad[2] else None
-        errors = errors.permute(1, 2, 0, 3)
+        dense = images.packed(grads[0]) if plan.size else grads[0].contiguous()
+        pixels = _pixels(dense, samples, clients, matrices.values.shape[1])
+        bias, errors = pixels.sum((0, 2)).view(-1) if ctx.needs_input_grad[2] else None, pixels.unbind()
         if matrices.gradient:
             matrices.gradient.factors.append((plan, ctx.saved_tensors[0], errors))
         if not ctx.needs_input_grad[0]:
             return None, None, bias, None, None
-        back = errors.new_zeros(clients, samples, columns)
-        for piece in plan.pieces:
-            accumulate(back[..., piece.inputs], errors[piece.pixel], matrices.values[..., piece.weights])
+        if plan.size:
+            back = dense.new_zeros(clients, samples, columns)
+            for piece in plan.pieces:
+                accumulate(back[..., piece.inputs], errors[piece.pixel], matrices.values[..., piece.weights])
+            back = back.view(clients, samples, *shape[2:], -1).permute(1, 2, 3, 0, 4).flatten(3).permute(0, 3, 1, 2)
+            return back, None, bias, None, None
+        back = dense.new_empty(shape)
+        by_client = back.as_strided((clients, samples, columns), (columns, clients * columns, 1))
+        accumulate(by_client, errors[0], matrices.values, adding=False)
         if matrices.deferred and matrices.deferred.used:
             past_inputs, past_errors = matrices.deferred.factors(clients)
-            back.baddbmm_(errors[0] @ past_errors.mT, past_inputs)
-        if plan.size:
-            back = back.view(clients, samples, *shape[2:], -1).permute(1, 2, 3, 0, 4).flatten(3).permute(0, 3, 1, 2)
-        else:
-            back = back.transpose(0, 1).reshape(shape)
+            accumulate(by_client, errors[0] @ past_errors.mT, past_inputs)
         return back, None, bias, None, None

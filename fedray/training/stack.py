@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedray import kernels
+from fedray.kernels.convolution import fold
 from fedray.models.layout import Layout, Slot
 from fedray.training.determinism import borrow
-from fedray.training.folding import FOLDING_RULES, PLAIN_RULES, Folding, Leaf
+from fedray.training.folding import Folding, Leaf
 from fedray.training.products import Deferred, Gradient
+from fedray.training.rules import FOLDING_RULES, PLAIN_RULES
 from fedray.vectors import Vector, Weights
 
 Mode = Literal["train", "score", "predict"]
@@ -117,7 +120,9 @@ class Stack:
         network, clients = self.network, len(counts)
         if clients != self.active:
             self._activate(clients)
-        if network.channels_last:
+        if network.channels_last and clients > 1 and kernels.suit(images):
+            folded = fold(images)
+        elif network.channels_last:
             folded = images.movedim((1, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
         else:
             folded = images.contiguous().flatten(1, 2)

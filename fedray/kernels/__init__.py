@@ -1,0 +1,16 @@
+"""CPU arithmetic for the small layers on which PyTorch's own is slow. Numba compiles it on first use and caches it."""
+
+import torch
+from torch import Tensor
+
+CAPABILITY = torch.backends.cpu.get_cpu_capability()
+
+
+def suit(*tensors: Tensor | None) -> bool:
+    """The kernels are for float32 on one thread of an x86 processor. They read raw memory, so ask before each call."""
+    return (
+        CAPABILITY in ("AVX2", "AVX512")
+        and all(t is None or (t.is_cpu and t.dtype is torch.float32 and t.numel()) for t in tensors)
+        and torch.get_num_threads() == 1
+        and not torch.is_autocast_enabled("cpu")
+    )

@@ -1,0 +1,27 @@
+"""Tensors of samples × channels × …, with the channels of a pixel side by side in memory."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+
+
+@functools.lru_cache(512)
+def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of a channels-last tensor."""
+    return (math.prod(shape[1:]), 1, *(shape[1] * math.prod(shape[axis + 1 :]) for axis in range(2, len(shape))))
+
+
+def empty(shape: tuple[int, ...], device: torch.device = _CPU) -> Tensor:
+    return torch.empty_strided(shape, strides(shape), dtype=torch.float32, device=device)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def packed(images: Tensor) -> Tensor:
+    return images if images.stride() == strides(images.shape) else images.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,0 +1,147 @@
+"""Vectors of floats for Numba, which has no such type and cannot vectorise loops as short as a layer's channels.
+
+Numba's cache notices changes only in a kernel's own file. After editing this one, delete `__pycache__` beside it.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from fedray.kernels import CAPABILITY
+
+LANES = 16 if CAPABILITY == "AVX512" else 8
+kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+_INT = ir.IntType(32)
+
+
+class Floats(types.Type):
+    """Lives in one register, or in several if it is wider than `LANES`."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Floats{width}")
+
+
+@register_model(Floats)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, floats: Floats) -> None:
+        super().__init__(manager, floats, ir.VectorType(ir.FloatType(), floats.width))
+
+
+def _repeat(builder: Any, value: Any, width: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, width)(None), value, _INT(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_INT, width)(None))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _first(builder: Any, count: Any, width: int) -> Any:
+    places = ir.VectorType(_INT, width)(list(range(width)))
+    return builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, _INT), width))
+
+
+@intrinsic
+def at(typing: Any, address: Any, offset: Any) -> Any:
+    """A pointer to the float `offset` places past an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(builder.inttoptr(args[0], ir.FloatType().as_pointer()), [args[1]])
+
+    return types.CPointer(types.float32)(types.intp, types.intp), emit
+
+
+@intrinsic
+def entry(typing: Any, table: Any, index: Any) -> Any:
+    """An entry of the table of offsets at an address. Passing the array itself would count references to it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], args[1].type.as_pointer()), [args[1]]))
+
+    return types.intp(types.intp, types.intp), emit
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, width: Any) -> Any:
+    floats = Floats(width.literal_value)
+    return floats(width), lambda context, *_: context.get_value_type(floats)(None)
+
+
+@intrinsic
+def full(typing: Any, like: Any, value: Any) -> Any:
+    return like(like, types.float32), lambda context, builder, _, args: _repeat(builder, args[1], like.width)
+
+
+@intrinsic
+def load(typing: Any, like: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` lanes from memory, and the rest from `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest, mask = args[0], _first(builder, args[2], like.width)
+        place = builder.bitcast(args[1], rest.type.as_pointer())
+        return _call(builder, f"llvm.masked.load.v{like.width}f32.p0", rest.type, place, _INT(4), mask, rest)
+
+    return like(like, pointer, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, values: Any, count: Any) -> Any:
+    """Write the first `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place, mask = builder.bitcast(args[0], args[1].type.as_pointer()), _first(builder, args[2], values.width)
+        # A masked store is slow on some processors, even with every lane set.
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(values.width))) as (whole, part):
+            with whole:
+                builder.store(args[1], place, align=4)
+            with part:
+                _call(builder, f"llvm.masked.store.v{values.width}f32.p0", ir.VoidType(), args[1], place, _INT(4), mask)
+
+    return types.none(pointer, values, types.intp), emit
+
+
+@intrinsic
+def where_above(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    """NaN counts as above everything, as it does in PyTorch's maximum."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above, undefined = builder.fcmp_ordered(">", *args[:2]), builder.fcmp_unordered("!=", args[0], args[0])
+        return builder.select(builder.or_(above, undefined), *args[2:])
+
+    return value(value, bound, then, otherwise), emit
+
+
+@intrinsic
+def where_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", *args[:2]), *args[2:])
+
+    return left(left, right, then, otherwise), emit
+
+
+@intrinsic
+def fused(typing: Any, left: Any, right: Any, added: Any) -> Any:
+    """`left * right + added`, rounded once."""
+    name = f"llvm.fma.v{left.width}f32"
+    return left(left, right, added), lambda context, builder, _, args: _call(builder, name, args[0].type, *args)
+
+
+def _define(symbol: Callable, instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        return left(left, right), lambda context, builder, _, args: getattr(builder, instruction)(*args)
+
+    overload(symbol)(lambda left, right: (lambda left, right: apply(left, right)) if isinstance(left, Floats) else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")

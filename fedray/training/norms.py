@@ -1,0 +1,118 @@
+"""The rules for normalisation layers, which must see each client's channels and real samples alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedray.kernels import images
+from fedray.kernels.normalisation import Statistics, by_channel, by_sample
+from fedray.kernels.tails import Tail, suits_tail
+from fedray.training.folding import Folding
+
+
+def group_norm(
+    fold: Folding,
+    func: Callable,
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    groups = num_groups * fold.clients
+    if suits_tail(input, weight, bias) and input.shape[1] % groups == 0:
+        x = images.packed(input)
+        return fold.promise(Tail(x, Statistics(x, weight, bias, by_sample(*x.shape[:2], groups), eps)))
+    if input.dim() == 2 and fold.clients > 1:
+        return func(input.reshape(max(fold.counts), -1), groups, weight, bias, eps).view_as(input)
+    return func(input, groups, weight, bias, eps)
+
+
+def layer_norm(
+    fold: Folding,
+    func: Callable,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    if fold.clients == 1:
+        return func(input, normalized_shape, weight, bias, eps)
+    out = func(input.reshape(-1, fold.clients, *normalized_shape), normalized_shape, eps=eps)
+    out = out if weight is None else out * weight.view(out.shape[1:])
+    return (out if bias is None else out + bias.view(out.shape[1:])).reshape(input.shape)
+
+
+def batch_norm(
+    fold: Folding,
+    func: Callable,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """In a batch of one sample, the running statistics are used and left alone."""
+    longest = max(fold.counts)
+    x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
+    momentum = momentum if fold.keep_statistics else 0.0
+    usual = training and fold.rewritten and min(fold.counts) > 1 and len(x) == longest
+    if usual and suits_tail(x, weight, bias, running_mean, running_var):
+        assert weight is not None and bias is not None
+        x, groups = images.packed(x), by_channel(tuple(fold.counts), x.shape[1])
+        return fold.promise(Tail(x, Statistics(x, weight, bias, groups, eps, (running_mean, running_var, momentum))))
+    if not training or min(fold.counts) == longest:
+        out = func(
+            x,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            training and (longest > 1 or running_mean is None),
+            momentum,
+            eps,
+        )
+    else:
+        out = _ragged_batch_norm(x.float(), fold.counts, running_mean, running_var, weight, bias, momentum, eps)
+    return out if x is input else out.view(input.shape)
+
+
+def _ragged_batch_norm(
+    x: Tensor,
+    counts: list[int],
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """BatchNorm that sees only each client's real samples."""
+    samples = torch.tensor(counts, device=x.device).repeat_interleave(x.shape[1] // len(counts))
+    values = samples * x[0, 0].numel()
+    real = (torch.arange(len(x), device=x.device)[:, None] < samples) / values
+    per_channel = (-1, *(1,) * (x.dim() - 2))
+
+    def average(tensor: Tensor) -> Tensor:
+        return ((tensor.sum(tuple(range(2, x.dim()))) if x.dim() > 2 else tensor) * real).sum(0)
+
+    single = samples == 1
+    mean = average(x)
+    if running_mean is not None:
+        mean = torch.where(single, running_mean, mean)
+    centred = x - mean.view(per_channel)
+    variance = average(centred.square())
+    if running_mean is not None and running_var is not None:
+        variance = torch.where(single, running_var, variance)
+        with torch.no_grad():
+            running_mean.lerp_(mean, momentum)
+            running_var.lerp_(variance * torch.where(single, 1, values / (values - 1)), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    out = centred * scale.view(per_channel)
+    return out if bias is None else out + bias.view(per_channel)

@@ -1,0 +1,144 @@
+"""The compiled kernels against PyTorch in float64, on random shapes."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from fedray.kernels import CAPABILITY, images
+from fedray.kernels.convolution import Convolution, fold, geometry
+from fedray.kernels.matrices import add_product
+from fedray.kernels.normalisation import Statistics, by_channel, by_sample
+from fedray.kernels.tails import Tail
+
+pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="the kernels are for x86")
+CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+POOLS = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
+
+
+def drawing(seed):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    return lambda low, high, count=None: rng.integers(low, high + 1, count).tolist()
+
+
+def assert_same_function(found, wanted, *inputs):
+    """Values and gradients."""
+    results = []
+    for function, dtype in ((found, torch.float32), (wanted, torch.float64)):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        out = function(*leaves)
+        errors = torch.arange(out.numel(), dtype=torch.float64).sin().view(out.shape).to(dtype)
+        results.append([out, *torch.autograd.grad(out, leaves, errors)])
+    for got, expected in zip(*results):
+        assert got.shape == expected.shape
+        assert (got - expected).norm() <= 1e-4 * expected.norm() + 1e-5
+
+
+def test_products_in_any_memory_order():
+    for seed in range(150):
+        draw = drawing(seed)
+        stack, adding = draw(1, 4), bool(draw(0, 1))
+        rows, inner, columns = (draw(1, (3, 40, 600)[draw(0, 2)]) for _ in range(3))
+        out, left, right = (
+            torch.randn(stack, width + 2, height + 2).mT if draw(0, 1) else torch.randn(stack, height + 2, width + 2)
+            for height, width in ((rows, columns), (rows, inner), (inner, columns))
+        )
+        left, right = left[:, 1:-1, 1:-1], (right[:1].expand_as(right) if draw(0, 1) else right)[:, 1:-1, 1:-1]
+        wanted = out.double()  # With a border, which must stay as it is.
+        wanted[:, 1:-1, 1:-1].baddbmm_(left.double(), right.double(), alpha=-0.5, beta=adding)
+        add_product(out[:, 1:-1, 1:-1], left, right, -0.5, adding)
+        torch.testing.assert_close(out.double(), wanted, rtol=1e-4, atol=1e-3)
+
+
+def test_products_refuse_shapes_that_do_not_fit():
+    with pytest.raises(RuntimeError, match="cannot give"):
+        add_product(torch.zeros(1, 2, 3), torch.zeros(1, 2, 4), torch.zeros(1, 5, 3), 1, True)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_convolutions(pooled):
+    def check(draw):
+        rank, clients, channels, outputs, relu = draw(1, 3), draw(1, 3), draw(1, 7), draw(1, 20), bool(draw(0, 1))
+        kernel, window = draw(1, 3, rank), tuple(draw(1, 2, rank))
+        steps = tuple(draw(1, 2, rank)), tuple(draw(0, 2, rank)), tuple(draw(1, 2, rank))
+        inputs = [torch.randn(draw(1, 5), clients * channels, *draw(7, 11, rank))]
+        inputs += [torch.randn(clients * outputs, channels, *kernel), torch.randn(clients * outputs)][: draw(1, 2)]
+
+        def found(x, weight, bias=None):
+            out = Convolution.apply(x, weight, bias, geometry(x.shape, weight.shape, bias is not None, clients, *steps))
+            return Tail(out, relu=relu).pool(window) if pooled else out
+
+        def wanted(x, weight, bias=None):
+            out = CONVOLUTIONS[rank](x, weight, bias, *steps, clients)
+            return POOLS[rank](out.relu() if relu else out, window) if pooled else out
+
+        assert_same_function(found, wanted, *inputs)
+
+    for seed in range(80):
+        check(drawing(seed))
+
+
+def test_normalising_rectifying_and_pooling():
+    def check(draw):
+        rank, counts, width, kind = draw(2, 3), tuple(draw(2, 5, draw(1, 3))), 2 * draw(1, 10), draw(0, 2)
+        relu, window, channels = bool(draw(0, 1)), tuple(draw(1, 3, rank)) if draw(0, 2) else None, len(counts) * width
+        x = 3 + torch.randn(max(counts), channels, *draw(5, 9, rank))
+        running = [[torch.zeros(channels, dtype=d), torch.ones(channels, dtype=d)] for d in (x.dtype, torch.float64)]
+
+        def found(x, weight=None, bias=None):
+            x, statistics = images.packed(x), None
+            if kind == 1:
+                statistics = Statistics(x, weight, bias, by_sample(*x.shape[:2], 2), 1e-5)
+            elif kind == 2:
+                statistics = Statistics(x, weight, bias, by_channel(counts, channels), 1e-5, (*running[0], 0.1))
+            tail = Tail(x, statistics, relu)
+            if window:
+                return tail.pool(window)
+            tail.write(out := tail.promise())
+            return out
+
+        def wanted(x, weight=None, bias=None):
+            if kind == 1:
+                x = functional.group_norm(x, 2, weight, bias)
+            elif kind == 2:
+                out = torch.zeros_like(x)
+                for count, own in zip(counts, (slice(start, start + width) for start in range(0, channels, width))):
+                    mean, variance = (tensor.data[own] for tensor in running[1])
+                    out[:count, own] = functional.batch_norm(
+                        x[:count, own], mean, variance, weight[own], bias[own], True
+                    )
+                x = out
+            x = x.relu() if relu else x
+            return POOLS[rank](x, window) if window else x
+
+        assert_same_function(found, wanted, x, *torch.randn(2 * bool(kind), channels))
+        torch.testing.assert_close(*running, check_dtype=False, rtol=1e-5, atol=1e-5)
+
+    for seed in range(80):
+        check(drawing(seed))
+
+
+def test_pooling_keeps_nan_and_gives_a_tie_to_the_first():
+    x = torch.tensor([[[[2.0, 2, 1, torch.nan, -1, -2], [2, 2, 5, 0, -3, -4]]]], requires_grad=True)
+    out = Tail(images.packed(x), relu=True).pool((2, 2))
+    out.backward(torch.tensor([[[[1.0, 2, 3]]]]))
+    torch.testing.assert_close(out.flatten(), torch.tensor([2, torch.nan, 0]), equal_nan=True)
+    assert x.grad.flatten().tolist() == [1, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0]
+
+
+def test_folding_puts_clients_side_by_side():
+    stack = torch.randn(3, 4, 2, 5, 6)
+    assert fold(stack).equal(stack.flatten(1, 2))
+
+
+@pytest.mark.skipif(CAPABILITY != "AVX512", reason="the other tests already ran on AVX2")
+def test_on_avx2(tmp_path, monkeypatch):
+    for name, value in {"ATEN_CPU_CAPABILITY": "avx2", "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

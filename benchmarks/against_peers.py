@@ -74,25 +74,26 @@ def rounds(workloads, scratch, repeats):
 
 
 def trials(data, scratch, count):
-    """The μ, E, Q study, then its very trials under Optuna around each peer. The peers are spared the compression."""
-    install_peers()
-    seconds, study = {}, HERE.parent / "tuning/mu-e-q.yaml"
+    """The μ, E, Q study, then its very trials under Optuna around each peer. The peers are spared the compression.
 
-    def report(name):
-        print(f"| {name} | {count * 3600 / seconds[name]:.0f} trials an hour | {seconds[name]:.0f} s |", flush=True)
+    Flower starts afresh for each trial, so every fifth one is enough to give its rate.
+    """
+    install_peers()
+    study = HERE.parent / "tuning/mu-e-q.yaml"
+
+    def report(name, timing, done=count):
+        print(f"| {name} | {done * 3600 / timing.seconds:.0f} trials an hour | {timing.seconds:.0f} s |", flush=True)
 
     for name, pruning in (("fedray, pruning", "true"), ("fedray", "false")):
         output = Path(scratch, f"study-{pruning}")
         words = [f"data={data}", f"trials={count}", f"pruning={pruning}", f"output={output}"]
-        seconds[name] = timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch).seconds
-        report(name)
+        report(name, timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch))
     jobs = [peer_job(folder, scratch, "val") for folder in sorted((output / "trials").iterdir())]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # pfl is at its best with a warm process and a trial of its own on each core; Flower's simulation takes them all.
-    for rival, workers in (("pfl", CORES), ("flower", 1)):
+    for rival, workers, chosen in (("pfl", CORES, jobs), ("flower", 1, jobs[::5])):
         queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}.db"))
-        for job in jobs:
+        for job in chosen:
             queue.enqueue_trial({}, {"job": str(job)})
         command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
-        seconds[rival] = timed([command] * workers, scratch, peer_environment(scratch)).seconds
-        report(rival)
+        report(rival, timed([command] * workers, scratch, peer_environment(scratch)), len(chosen))

@@ -35,13 +35,15 @@ __all__ = [
     "warm",
 ]
 # Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
-_HOMES = ("errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting")
-_MORE_HOMES = ("timing.schedules", "studies.comparing", "studies.tuning")
+_HOMES = (
+    *("errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
+    *("timing.schedules", "studies.comparing", "studies.tuning"),
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in (*_HOMES, *_MORE_HOMES):
+        for home in _HOMES:
             if hasattr(module := importlib.import_module(f"fedray.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'fedray' has no attribute {name!r}")

@@ -14,6 +14,7 @@ from fedray.experiment import Experiment
 from fedray.grouping import fold
 from fedray.messages import Blueprint, Reply
 from fedray.models import building, export, lora
+from fedray.models.layout import Layout
 from fedray.models.packing import pack
 from fedray.models.recipe import Recipe
 from fedray.randomness import stream
@@ -45,7 +46,7 @@ class Host:
         if dataset is not self.dataset:
             self.dataset, self.stores = dataset, dict[int, Any]()
         if experiment.recipe != self.recipe:
-            self.recipe = None
+            self.recipe, self.layouts = None, dict[bool, Layout]()
             with contained(), pinned(experiment.settings.runtime.threads):
                 self.module, self.preprocessing = building.build(experiment.recipe)
                 if experiment.recipe.lora:
@@ -60,9 +61,11 @@ class Host:
         settings, recipe, layout = self.experiment.settings, self.experiment.recipe, self.experiment.layout
         frozen, module = settings.lora is not None, self.module.cpu()
         if layout is None:
-            image = self.preprocessing(torch.zeros(1, *recipe.image_shape).movedim(-1, 1)).shape[1:]
-            layout = probe(module, tuple(image), recipe.classes, frozen, settings.runtime.precision != "float32")
-            layout = replace(layout, keeps_idle=settings.local.weight_decay > 0)
+            mixed, on_cpu = settings.runtime.precision != "float32", self.device.type == "cpu"
+            if mixed not in self.layouts:
+                image = self.preprocessing(torch.zeros(1, *recipe.image_shape).movedim(-1, 1)).shape[1:]
+                self.layouts[mixed] = probe(module, tuple(image), recipe.classes, frozen, mixed, on_cpu)
+            layout = replace(self.layouts[mixed], keeps_idle=settings.local.weight_decay > 0)
         check_layout(module, layout, frozen)
         return Blueprint(layout, pack(named_tensors(module), layout), self.device.type)
 

@@ -74,6 +74,10 @@ class Choice:
     def kinds(self) -> dict[str, type[Part]]:
         return {part.model_fields["kind"].default: part for part in self.parts}
 
+    @property
+    def default(self) -> str:
+        return next(iter(self.kinds))
+
     def part(self, kind: str) -> type[Part]:
         if kind in self.kinds:
             return self.kinds[kind]
@@ -92,7 +96,7 @@ class Choice:
         if not isinstance(given, Mapping):
             raise ValueError(f"expected a kind, or keys and values. The kinds are {', '.join(self.kinds)}.")
         values = dict(given)
-        kind = str(values.pop("kind", next(iter(self.kinds))))
+        kind = str(values.pop("kind", self.default))
         part = self.part(kind)
         for key in values:
             users = [name for name, other in self.kinds.items() if key in other.model_fields]

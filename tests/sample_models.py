@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional
 
@@ -193,3 +194,25 @@ class Reusing(nn.Module):
         rectified = relu(grouped)
         grouped.mul_(0.5)
         return self.head(pooled.mean((2, 3)) + (rectified + grouped).mean((2, 3)))
+
+
+def swish(x):
+    return x * x.sigmoid()
+
+
+class Twisted(nn.Module):
+    def __init__(self, twist):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Linear(4, 3)
+        scripted = torch.jit.script(swish) if twist == "scripted" else swish
+        self.twist, self.activation = twist, lambda x: scripted(x)
+
+    def forward(self, x):
+        second = self.twist == "second order" and torch.is_grad_enabled()
+        features = self.activation(self.norm(self.conv(x.requires_grad_(second)))).mean((2, 3))
+        if second:
+            slopes = torch.autograd.grad(features.sum(), x, create_graph=True)[0]
+            features = features + 0.01 * slopes.abs().sum((1, 2, 3))[:, None]
+        if self.twist == "checkpointed":
+            return torch.utils.checkpoint.checkpoint(self.head, features, use_reentrant=False)
+        return self.head(features)

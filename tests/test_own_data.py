@@ -243,6 +243,8 @@ def test_outside_guide_sets_match_by_name_map_or_number():
     assert np.bincount(guide_of(data="numbered.npz").guide.labels).tolist() == [10, 10, 10]
     assert np.bincount(guide_of(imbalance=0.5).guide.labels).tolist() == [8, 4, 2]
     assert len(guide_of(max_samples=5).guide) == 5
+    sharp, shifted = (guide_of(max_samples=5, shift=shift).guide.pixels for shift in (0, 1))
+    assert shifted.mean() == pytest.approx(0.75 * sharp.mean(), rel=0.01) and shifted.std() < 0.75 * sharp.std()
     with pytest.raises(fedray.InputError, match="Did you mean car"):
         guide_of(data="named.npz", label_map={"auto": "cars"})
     own, outside = (

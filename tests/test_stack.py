@@ -11,6 +11,7 @@ import torch
 from helpers import blobs
 from torch import nn
 
+from fedray import kernels
 from fedray.data.dataset import Split
 from fedray.methods.algorithms import Correction
 from fedray.models import catalogue
@@ -80,7 +81,7 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
     torch.manual_seed(0)
     model, recipe, device = build(), Local(**{"batch_size": 8, "lr": 0.02, **options}), torch.device(device)
     pixels, labels = blobs(100, (*size, 3))
-    layout = probe(model, (3, *size), 3, frozen_statistics=False, mixed=False)
+    layout = probe(model, (3, *size), 3, frozen_statistics=False, mixed=False, on_cpu=device.type == "cpu")
     assert (layout.rewritten, layout.stackable) == (rewritten, stackable)
     layout = replace(layout, keeps_idle=recipe.weight_decay > 0)
     start, split = pack(named_tensors(model), layout), Split(pixels, np.arange(100), labels)
@@ -111,6 +112,17 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
 def test_unequal_clients_train_as_they_would_alone(model, recipe):
     # Adam turns a gradient that is only rounding noise into a whole step.
     compare_loops(*MODELS[model], *RECIPES[recipe], SHARES, tolerance=0.1 if recipe == "adamw" else 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("twist", "rewritten", "compiled"),
+    [("none", True, True), ("scripted", True, False), ("second order", True, False), ("checkpointed", False, False)],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_the_kernels_cannot_follow_runs_without_them(twist, rewritten, compiled):
+    stackable = twist in ("none", "scripted")
+    layout = compare_loops(lambda: sample_models.Twisted(twist), (8, 8), stackable, {}, 0, SHARES, rewritten=rewritten)
+    assert layout.compiled == (compiled and kernels.suit())
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -57,7 +57,7 @@ def test_holm_and_the_seeds_it_needs():
 def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
     plan = {"methods": {"FedAvg": {}, "Wild": {"local.lr": 1e12, "model": "mlp"}}, "seeds": [0, 1]}
     result = compare(**plan)
-    assert "no difference can be significant" in capsys.readouterr().err
+    assert "No difference can be significant" in capsys.readouterr().err
     assert result.failed == 2 and "0 (2 failed)" in Path("out/summary.md").read_text()
     stamps = {path: path.stat().st_mtime_ns for path in Path("out/runs").rglob("history.jsonl")}
     assert compare(**{**plan, "seeds": [0, 1, 2]}).failed == 3

@@ -1,7 +1,10 @@
-# FedProx's μ, local epochs E and top-Q's share, under a budget of simulated time on a slow uplink.
+# FedProx's μ, local epochs E and top-Q's share, for small devices on slow uplinks, under a budget of simulated time.
 # More epochs and a larger Q each make a round longer, so each must earn its cost.
 base:
   data: {name: pneumoniamnist}
+  clients: 100
+  clients_per_round: 20
+  local: {batch_size: 10}
   rounds: 1000 # The budget ends a trial first.
   stop: {sim_seconds: 60}
   devices: {upload_mbps: 0.2}

@@ -15,7 +15,7 @@ def special_guide(weighting: Guided, dataset: Dataset, root: str | None) -> tupl
     """A guide set other than the data's own guide half, if the settings ask for one, and notes about it."""
     if weighting.label_map and weighting.data is None:
         raise InputError("weighting.label_map would be ignored without weighting.data. Set both, or neither.")
-    if weighting.data is None and weighting.max_samples is None and weighting.imbalance == 1:
+    if weighting.data is None and weighting.max_samples is None and weighting.imbalance == 1 and not weighting.shift:
         return None, []
     guide, notes = _outside(weighting, dataset, root) if weighting.data else (dataset.splits["guide"], [])
     guide = guide.take(stream(0, "guide thinning").permutation(len(guide)))
@@ -25,10 +25,21 @@ def special_guide(weighting: Guided, dataset: Dataset, root: str | None) -> tupl
         keep[rows[max(1, round(len(rows) * weighting.imbalance**label)) :]] = False
     guide = guide.take(np.flatnonzero(keep)[: weighting.max_samples])
     store = images.fit_all(guide.pixels, guide.rows, dataset.train.shape)
+    store = _shifted(store, weighting.shift, guide.value_range) if weighting.shift else store
     return replace(guide, store=store, rows=np.arange(len(guide))), [
         *notes,
         f"The guide set has {len(guide):,} images.",
     ]
+
+
+def _shifted(pixels: np.ndarray, strength: float, value_range: tuple[float, float]) -> np.ndarray:
+    """At full strength: a Gaussian blur of 1/28 of each side, and channel gains from 0.75 to 1.25."""
+    from scipy.ndimage import gaussian_filter
+
+    (low, high), (_, *sides, channels) = value_range, pixels.shape
+    blurred = gaussian_filter(pixels.astype(np.float32), (0, *(strength * side / 28 for side in sides), 0))
+    gains = 1 + strength * np.linspace(-0.25, 0.25, channels, dtype=np.float32)
+    return ((blurred - low) * gains + low).clip(low, high)
 
 
 def _outside(weighting: Guided, dataset: Dataset, root: str | None) -> tuple[Split, list[str]]:

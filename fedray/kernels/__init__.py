@@ -6,6 +6,12 @@ from torch import Tensor
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 
 
+def first_order() -> None:
+    """For a backward pass that autograd cannot see into. The probe then runs the model in a plainer form."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("This layer has no second derivative.")
+
+
 def suit(*tensors: Tensor | None) -> bool:
     """The kernels are for float32 on one thread of an x86 processor. They read raw memory, so ask before each call."""
     return (

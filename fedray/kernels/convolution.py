@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.kernels import images
+from fedray.kernels import first_order, images
 from fedray.kernels.matrices import copy_rows, multiply, offsets
 from fedray.kernels.simd import LANES
 from fedray.kernels.winners import PIECES, visit_winners
@@ -144,7 +144,9 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.convolution.gradients(images.packed(grads[0]), ctx.needs_input_grad), None
+        first_order()
+        done, ctx.convolution = ctx.convolution, None  # The graph may outlive its backward pass.
+        return *done.gradients(images.packed(grads[0]), ctx.needs_input_grad), None
 
 
 @functools.lru_cache(512)

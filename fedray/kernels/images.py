@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-_CPU = torch.device("cpu")
+_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 @functools.lru_cache(512)
@@ -15,8 +15,8 @@ def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (math.prod(shape[1:]), 1, *(shape[1] * math.prod(shape[axis + 1 :]) for axis in range(2, len(shape))))
 
 
-def empty(shape: tuple[int, ...], device: torch.device = _CPU) -> Tensor:
-    return torch.empty_strided(shape, strides(shape), dtype=torch.float32, device=device)
+def empty(shape: tuple[int, ...], like: Tensor = _FLOATS) -> Tensor:
+    return like.new_empty_strided(shape, strides(shape))
 
 
 def address(tensor: Tensor | None) -> int:

@@ -10,12 +10,12 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
-from fedray.kernels import CAPABILITY
-
-LANES = 16 if CAPABILITY == "AVX512" else 8
+# From Numba's own target, since that is what its cache is keyed by.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 _INT = ir.IntType(32)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.kernels import convolution, images, suit
+from fedray.kernels import convolution, first_order, images, suit
 from fedray.kernels.matrices import offsets
 from fedray.kernels.normalisation import Statistics
 from fedray.kernels.simd import LANES, at, full, fused, helper, kernel, load, store, where_above, where_equal, zeros
@@ -87,6 +87,7 @@ class _Tail(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if grads[0] is None:  # An in-place ReLU has taken this node's place.
             return (None,) * 6
+        first_order()
         (winners, x, chosen), errors, back = ctx.saved_tensors, images.packed(grads[0]), images.empty(ctx.shape)
         terms, weight, bias = ctx.statistics.differentiate(chosen, errors, winners) if ctx.statistics else (None,) * 3
         _, places, rest = _windows(ctx.shape, ctx.window)
@@ -99,14 +100,16 @@ class _PooledConvolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, tail: Tail, window: tuple[int, ...]) -> Tensor:
-        out, ctx.winners, _ = tail._maxima(window)
+        out, winners, _ = tail._maxima(window)
+        ctx.save_for_backward(winners)
         ctx.done, ctx.window = convolution.made(tail.source), window
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        errors = images.packed(grads[0])
-        return *ctx.done.pooled_gradients(errors, ctx.winners, ctx.window, ctx.needs_input_grad), None, None
+        first_order()
+        errors, done, ctx.done = images.packed(grads[0]), ctx.done, None
+        return *done.pooled_gradients(errors, *ctx.saved_tensors, ctx.window, ctx.needs_input_grad), None, None
 
 
 @helper

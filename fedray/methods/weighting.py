@@ -83,6 +83,7 @@ class Guided(Weighting):
     label_map: dict[str, str | None] = Field({}, description="Outside class → own class, or null to leave it out.")
     max_samples: PositiveInt | None = Field(None, description="Keep at most this many guide images.")
     imbalance: Share = Field(1.0, description="Thin class j of the guide set to this share to the power j.")
+    shift: Probability = Field(0.0, description="Blur and recolour the guide set, as another lab's would differ.")
     batch_size: int = Field(256, ge=2, description="Guide images in a batch; BatchNorm uses each batch's statistics.")
 
 

@@ -53,6 +53,8 @@ class Layout:
     rewritten: bool = False
     """The faster forms of convolution and linear layers were seen to give this model's own results."""
     stackable: bool = False
+    compiled: bool = False
+    """So were the compiled kernels."""
     activations: int = 1
     """The entries of the largest tensor that one image becomes."""
 

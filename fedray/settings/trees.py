@@ -69,7 +69,7 @@ def merge(base: Tree, overrides: Tree) -> Tree:
     for name, value in overrides.items():
         old = base.get(name)
         if isinstance(old, dict) and isinstance(value, dict):
-            usual = next(iter(choices()[name].kinds)) if name in choices() else None
+            usual = choices()[name].default if name in choices() else None
             if "kind" not in value or value["kind"] == old.get("kind", usual):
                 value = {**old, **value}
         merged[name] = value

@@ -16,6 +16,7 @@ import xxhash
 from pydantic import Field, model_validator
 
 from fedray import files
+from fedray.data import metrics
 from fedray.errors import InputError, RunError, TrainingFailed, suggest
 from fedray.parts import BadKey, Share
 from fedray.settings import loading, trees, yaml_files
@@ -30,11 +31,7 @@ if TYPE_CHECKING:
     from fedray.runtime.crew import Crew
 
 SEARCHED_MARK = "# Searched: "
-SCORES = [
-    f"{split}_{name}"
-    for split in ("test", "val", "best_test")
-    for name in ("accuracy", "balanced_accuracy", "auc", "loss")
-]
+SCORES = [f"{split}_{name}" for split in ("test", "val", "best_test") for name in metrics.METRICS]
 COSTS = [
     "rounds",
     "sim_seconds",
@@ -175,7 +172,7 @@ def compare(plan: loading.Source, overrides: Mapping[str, Any] | None = None, *,
 
     others, seeds = len(file.methods) - 1, len(file.seeds) or 1
     if others and seeds < (needed := statistics.seeds_needed(others)):
-        warn(f"With {seeds} seeds no difference can be significant at 5%: {others + 1} methods need {needed} seeds.")
+        warn(f"No difference can be significant at 5%: {others + 1} methods need {needed} seeds, not {seeds}.")
     with shared_session() as session:
         campaign = Campaign(file, session, [run.settings for run in planned])
         identity = {"base": {"kind": "comparison", **manifest.binding(file.base)}} | {

@@ -96,7 +96,7 @@ class StudyFile(CampaignFile):
             owners = sections().get(section, ())
             if section in choices() and name != "kind":
                 kinds = trees.merge(self.base, trees.normalise(drawn, Path.cwd())).get(section, {})
-                owners = (choices()[section].part(str(kinds.get("kind", next(iter(choices()[section].kinds))))),)
+                owners = (choices()[section].part(str(kinds.get("kind", choices()[section].default))),)
                 if name not in owners[0].model_fields or owners[0].model_fields[name].exclude:
                     continue
             spec, field = self.space[key], owners[0].model_fields.get(name) if owners else None

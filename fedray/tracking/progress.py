@@ -96,7 +96,7 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
         "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} images, {settings.cohort:,} a round",
         "Partition": describe(settings.partition),
         "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters",
-        "Local": _changed(settings.local, ("epochs", "batch_size", "lr")),
+        "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
     }
 
@@ -106,11 +106,11 @@ _PARTS = ("algorithm", "weighting", "server", "schedule", "compression", "device
 
 def describe(part: Part) -> str:
     numbers = [key for key in ("alpha", "mu", "q", "mixing", "buffer", "fraction") if key in type(part).model_fields]
-    details = _changed(part, ("kind",), numbers).removeprefix(f"kind {part.kind}").removeprefix(", ")
+    details = _changed(part, "kind", *numbers).removeprefix(f"kind {part.kind}").removeprefix(", ")
     return f"{part.kind} ({details})" if details else part.kind
 
 
-def _changed(section: Any, *always: Any) -> str:
+def _changed(section: Any, *always: str) -> str:
     """The keys that are not at their defaults, and those always worth showing."""
-    shown = {key for keys in always for key in keys} | section.model_dump(exclude_defaults=True).keys()
+    shown = set(always) | section.model_dump(exclude_defaults=True).keys()
     return ", ".join(f"{key} {value}" for key, value in section if key in shown and value is not None)

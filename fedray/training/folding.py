@@ -50,6 +50,7 @@ class Folding(TorchFunctionMode):
         counts: list[int],
         leaves: dict[int, Leaf],
         rules: dict[Callable, Callable],
+        compiled: bool,
         keep_statistics: bool,
         frozen: dict[tuple, Tensor],
     ) -> None:
@@ -58,7 +59,7 @@ class Folding(TorchFunctionMode):
         """Each client's real samples. Rows past its count are padding."""
         self.clients = len(counts)
         self.leaves = leaves
-        self.rules, self.rewritten = rules, functional.conv2d in rules
+        self.rules, self.compiled = rules, compiled
         self.keep_statistics = keep_statistics
         self.frozen = frozen
         """The live taps of frozen kernels, cut out once."""

@@ -22,7 +22,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     groups = num_groups * fold.clients
-    if suits_tail(input, weight, bias) and input.shape[1] % groups == 0:
+    if fold.compiled and suits_tail(input, weight, bias) and input.shape[1] % groups == 0:
         x = images.packed(input)
         return fold.promise(Tail(x, Statistics(x, weight, bias, by_sample(*x.shape[:2], groups), eps)))
     if input.dim() == 2 and fold.clients > 1:
@@ -62,7 +62,7 @@ def batch_norm(
     longest = max(fold.counts)
     x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
     momentum = momentum if fold.keep_statistics else 0.0
-    usual = training and fold.rewritten and min(fold.counts) > 1 and len(x) == longest
+    usual = training and fold.compiled and min(fold.counts) > 1 and len(x) == longest
     if usual and suits_tail(x, weight, bias, running_mean, running_var):
         assert weight is not None and bias is not None
         x, groups = images.packed(x), by_channel(tuple(fold.counts), x.shape[1])

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fedray import kernels
 from fedray.errors import InputError
 from fedray.models.layout import Layout, Slot, Window
 from fedray.models.packing import pack
@@ -49,20 +50,27 @@ def check_layout(module: nn.Module, layout: Layout, frozen_statistics: bool) -> 
         raise InputError(f"model.name: the tensor {min(changed)[0]} has changed since the run began. Put it back.")
 
 
-def probe(module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool) -> Layout:
-    """Try the model as a stack, then rewritten alone, on random weights and images; else leave it as it is."""
+def probe(
+    module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool, on_cpu: bool = True
+) -> Layout:
+    """Try the model as a stack and then alone, with the kernels and without; else leave it as it is."""
     plain = plain_layout(module, frozen_statistics)
     with seeded(stream(0, "probe")):
         trial = _Trial(copy_of(module), plain, image, classes, frozen_statistics)
         plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
         slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
-        rewritten = replace(plain, parameters=slots, rewritten=True)
-        if trial.replaces_weights or not trial.agrees(rewritten, 1):
-            return plain
         all_train = all(parameter.requires_grad for parameter in module.parameters())
-        return replace(
-            rewritten, stackable=all_train and rewritten.size < _STACKABLE_PARAMETERS and trial.agrees(rewritten, 2)
-        )
+        alone = None
+        for compiled in (True, False) if on_cpu and not mixed and kernels.suit() else (False,):
+            layout = replace(plain, parameters=slots, rewritten=True, compiled=compiled)
+            if trial.replaces_weights or not trial.agrees(layout, 1):
+                continue
+            if not all_train or layout.size >= _STACKABLE_PARAMETERS:
+                return layout
+            if trial.agrees(layout, 2):
+                return replace(layout, stackable=True)
+            alone = alone or layout
+        return alone or plain
 
 
 class _Watch(TorchFunctionMode):
@@ -125,7 +133,9 @@ class _Trial:
             while len(self.expected) < clients:
                 self.expected.append(self._run_plain(len(self.expected)))
             expected, counts = self.expected[:clients], self.counts[:clients]
-            with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():
+            # A checkpointed block would be run again in backward, where nothing is redirected.
+            unhooked = torch.autograd.graph.disable_saved_tensors_hooks("The model is checkpointed.")
+            with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch(), unhooked:
                 outputs = stack.forward(self.images[:, :clients], counts)
                 gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
                 flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)

@@ -161,7 +161,7 @@ class Product(torch.autograd.Function):
         clients, rows, columns = matrices.values.shape
         if plan.size:
             inputs = x.detach().unflatten(1, (clients, -1)).permute(1, 0, 3, 4, 2).reshape(clients, len(x), -1)
-            out = images.empty((len(x), clients * rows, *plan.size), x.device)
+            out = images.empty((len(x), clients * rows, *plan.size), x)
         else:
             inputs = x.detach().reshape(-1, clients, columns).transpose(0, 1)
             out = x.new_empty((*x.shape[:-1], x.shape[-1] * rows // columns))
@@ -180,6 +180,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        kernels.first_order()
         matrices, plan, (clients, samples, columns), shape = ctx.state
         dense = images.packed(grads[0]) if plan.size else grads[0].contiguous()
         pixels = _pixels(dense, samples, clients, matrices.values.shape[1])

@@ -32,7 +32,7 @@ def as_products(
 
 
 def _each_axis(value: Any, image: Tensor) -> tuple:
-    values = (value,) if isinstance(value, int) else tuple(value)
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
     return values * (image.dim() - 2) if len(values) == 1 else values
 
 
@@ -61,7 +61,7 @@ def _convolution(
                 fold.frozen[key] = weight[..., top:bottom, left:right].movedim(1, -1).reshape(1, len(weight), -1)
             return Product.apply(input, weight, bias, Matrices(fold.frozen[key]), plan)
     thin = weight.numel() < MIN_WEIGHTS * fold.clients and groups == 1 and not isinstance(padding, str)
-    if thin and input.dim() == weight.dim() and kernels.suit(input, weight, bias):
+    if fold.compiled and thin and input.dim() == weight.dim() and kernels.suit(input, weight, bias):
         steps = (_each_axis(value, input) for value in (stride, padding, dilation))
         places = geometry(input.shape, weight.shape, bias is not None, fold.clients, *steps)
         if places.valid and (bias is None or bias.shape == weight.shape[:1]):
@@ -91,7 +91,7 @@ def _is_frozen(weight: Tensor, input: Tensor) -> bool:
 
 def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
     tail = fold.owed(input)
-    if tail is None and (inplace or not suits_tail(input)):
+    if tail is None and (inplace or not (fold.compiled and suits_tail(input))):
         fold.pay()
         return func(input, inplace=True) if inplace else func(input)
     return fold.promise(replace(tail or Tail(images.packed(input)), relu=True), input if inplace else None)
@@ -111,7 +111,7 @@ def _max_pool(
     tail, window = fold.owed(input), _each_axis(kernel_size, input)
     tiles = _each_axis(stride or kernel_size, input) == window and (padding, dilation, ceil_mode) == (0, 1, False)
     fits = input.dim() == POOLS[func] == len(window) + 2 and all(0 < a <= b for a, b in zip(window, input.shape[2:]))
-    if tiles and fits and (tail or suits_tail(input)):
+    if fold.compiled and tiles and fits and (tail or suits_tail(input)):
         return (tail or Tail(images.packed(input))).pool(window)
     fold.pay()
     return func(input, kernel_size, stride, padding, dilation, ceil_mode)

@@ -129,7 +129,7 @@ class Stack:
         rules = FOLDING_RULES if network.layout.rewritten else PLAIN_RULES
         with (
             torch.autocast(network.device.type, torch.bfloat16) if network.mixed else contextlib.nullcontext(),
-            Folding(counts, self.leaves, rules, self.mode == "train", network.frozen),
+            Folding(counts, self.leaves, rules, network.layout.compiled, self.mode == "train", network.frozen),
         ):
             outputs = network.module(folded)
         network.passes += 1

@@ -1,0 +1,14 @@
+# COVID-19 with ViT-S/16, after the FedVG paper. It needs a GPU, and has never been run at full size.
+# Unpack the data beside this file, or pass data=FOLDER.
+base:
+  data: {name: ./COVID-19_Radiography_Dataset, size: 224}
+  model: {name: timm/vit_small_patch16_224.augreg_in21k_ft_in1k, pretrained: true}
+  clients: 20
+  clients_per_round: 2
+  rounds: 200
+  local: {epochs: 5, batch_size: 32, lr: 0.01}
+methods:
+  FedAvg: {}
+  Uniform: {weighting: uniform}
+  FedVG: {weighting: {kind: fedvg, batch_size: 32}}
+grid: {partition.alpha: [100, 10, 1, 0.1, 0.05]}

@@ -40,17 +40,14 @@ def operations_a_round(job):
     return counter.get_total_flops() / 2 * statistics.median(samples)
 
 
-def rounds(workloads, scratch, repeats):
+def rounds(workloads, scratch, repeats, peers):
     install_peers()
     rate, ratios = product_rate(), {}
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s\n")
-    print(
-        "| Workload | fedray | pfl | Flower | Ratio (range) | Share of rate | Launch to round 1, s |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print(f"| Workload | fedray | {' | '.join(peers)} | Ratio (range) | Share of rate | Launch to round 1, s |")
+    print("|---" * (5 + len(peers)) + "|")
     for name, settings in workloads.items():
-        times, rivals = {"fedray": [], "pfl": [], "flower": []}, ["pfl", "flower"]
+        times, rivals = {who: [] for who in ("fedray", *peers)}, peers
         for _ in range(repeats):
             times["fedray"].append(run_fedray(settings, scratch))
             job = peer_job(times["fedray"][-1].folder, scratch)

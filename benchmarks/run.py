@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--fashion", default="fashionmnist", help="a name or an .npz")
     parser.add_argument("--blood", default="bloodmnist")
     parser.add_argument("--pneumonia", default="pneumoniamnist")
+    parser.add_argument("--peers", default="pfl,flower", help="for the workloads")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trials", type=int, default=30)
     options = parser.parse_args()
@@ -27,8 +28,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["FEDRAY_CACHE"] = scratch
         work, repeats = workloads(fashion, blood, scratch), options.repeats
+        peers = options.peers.split(",")
         parts = {
-            "peers": lambda: against_peers.rounds(work, scratch, repeats),
+            "peers": lambda: against_peers.rounds(work, scratch, repeats, peers),
             "methods": lambda: against_itself.methods(work, repeats),
             "overheads": lambda: against_itself.overheads(blood, scratch, repeats),
             "scale": lambda: against_itself.scale(work, fashion, scratch, repeats),
@@ -38,7 +40,7 @@ def main():
         if unknown := set(options.parts) - {*parts, *work}:
             parser.error(f"unknown part {min(unknown)}; the workloads are {', '.join(work)}")
         if chosen := {name: work[name] for name in options.parts if name in work}:
-            against_peers.rounds(chosen, scratch, repeats)
+            against_peers.rounds(chosen, scratch, repeats, peers)
         for name in options.parts or PARTS:
             if name in parts:
                 parts[name]()

@@ -7,10 +7,8 @@ base:
   evaluate: {every: 2}
 methods:
   Dense: {}
-  Top 10%, EF: {compression: {kind: topq, q: 0.1}}
   Top 1%, EF: {compression: {kind: topq, q: 0.01}}
   Top 1%: {compression: {kind: topq, q: 0.01, error_feedback: false}}
-  Binary 10%, EF: {compression: {kind: binary, q: 0.1}}
   Binary 1%, EF: {compression: {kind: binary, q: 0.01}}
   Binary 1%: {compression: {kind: binary, q: 0.01, error_feedback: false}}
 seeds: [0, 1, 2, 3, 4, 5, 6, 7]

@@ -3,14 +3,14 @@
 base:
   data: {name: bloodmnist}
   model: {name: lenet}
-  rounds: 12
+  rounds: 10
   clients_per_round: 5
-  evaluate: {every: 3}
+  evaluate: {every: 5}
 methods:
   FedAvg: {}
   FedProx: {algorithm: {kind: fedprox, mu: 0.1}}
   SCAFFOLD: {algorithm: scaffold}
 grid:
-  local.epochs: [1, 2, 5]
+  local.epochs: [1, 2, 4]
   partition.kind: [iid, shards]
 seeds: [0, 1, 2, 3, 4, 5, 6]

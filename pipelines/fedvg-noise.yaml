@@ -9,5 +9,5 @@ base:
 methods:
   Uniform: {weighting: uniform}
   FedVG: {weighting: {kind: fedvg, max_samples: 256}}
-seeds: [0, 1, 2, 3, 4, 5, 6, 7]
+seeds: [0, 1, 2, 3, 4, 5]
 metric: test_balanced_accuracy

@@ -10,5 +10,5 @@ methods:
   Size weights: {}
   FedVG: {weighting: {kind: fedvg, max_samples: 256}}
 grid: {algorithm.kind: [fedprox, scaffold]}
-seeds: [0, 1, 2, 3, 4, 5, 6, 7]
+seeds: [0, 1, 2, 3, 4, 5]
 metric: test_balanced_accuracy

@@ -1,4 +1,4 @@
-# Three ways to adapt an ImageNet ResNet-18. Each gets the same three rates; read off its best on validation.
+# Three ways to adapt an ImageNet ResNet-18. Each gets the same two rates; read off its best on validation.
 base:
   data: {name: pneumoniamnist}
   model: {name: resnet18, pretrained: true, input_size: 64}
@@ -11,6 +11,6 @@ methods:
   Full: {}
   LoRA: {lora: {rank: 8}}
   Frozen A: {lora: {rank: 8, freeze_a: true}}
-grid: {local.lr: [0.0003, 0.001, 0.003]}
+grid: {local.lr: [0.0005, 0.003]}
 seeds: [0, 1, 2]
 metric: test_auc

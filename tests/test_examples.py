@@ -54,12 +54,12 @@ def stand_in(name):
 @pytest.mark.parametrize("path", [path for path in FILES if path not in PAPER], ids=lambda path: path.stem)
 def test_the_ready_files_run(path):
     tree, small = FILES[path], {**QUICK, "rounds": 1, "data": stand_in("cifar10")}
+    small |= {"model.pretrained": False, "model.name": "cnn", "model.input_size": 8}
     if "methods" not in tree:
         assert fedray.run(path, small, quiet=True)["rounds"] == 1
         return
     grid = {key: values[-1:] for key, values in tree.get("grid", {}).items() if key != "data.name"}
-    small |= {"model.pretrained": False, "model.name": "cnn", "model.input_size": 8, "seeds": [0]}
-    assert fedray.compare({**tree, "grid": grid}, small, quiet=True).failed == 0
+    assert fedray.compare({**tree, "grid": grid, "seeds": [0]}, small, quiet=True).failed == 0
 
 
 @pytest.mark.parametrize("path", PAPER, ids=lambda path: path.stem)

@@ -71,26 +71,33 @@ def rounds(workloads, scratch, repeats, peers):
 
 
 def trials(data, scratch, count):
-    """The μ, E, Q study, then its very trials under Optuna around each peer. The peers are spared the compression.
-
-    Flower starts afresh for each trial, so every fifth one is enough to give its rate.
-    """
-    install_peers()
+    """The μ, E, Q study, with pruning and without."""
     study = HERE.parent / "tuning/mu-e-q.yaml"
-
-    def report(name, timing, done=count):
-        print(f"| {name} | {done * 3600 / timing.seconds:.0f} trials an hour | {timing.seconds:.0f} s |", flush=True)
-
     for name, pruning in (("fedray, pruning", "true"), ("fedray", "false")):
         output = Path(scratch, f"study-{pruning}")
         words = [f"data={data}", f"trials={count}", f"pruning={pruning}", f"output={output}"]
-        report(name, timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch))
-    jobs = [peer_job(folder, scratch, "val") for folder in sorted((output / "trials").iterdir())]
+        seconds = timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch).seconds
+        print(f"| {name} | {count * 3600 / seconds:.0f} trials an hour | {seconds:.0f} s |", flush=True)
+    peers_trials(output, seconds, scratch)
+
+
+def peers_trials(output, seconds, scratch):
+    """A sample of a study's very trials under Optuna around each peer, which is spared the compression.
+
+    Only a peer's time inside its trials counts. fedray's is the sample's share of its whole command.
+    """
+    install_peers()
+    folders = sorted((output / "trials").iterdir())
+    own = {folder: json.loads((folder / "result.json").read_text())["wall_seconds"] for folder in folders}
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # pfl is at its best with a warm process and a trial of its own on each core; Flower's simulation takes them all.
-    for rival, workers, chosen in (("pfl", CORES, jobs), ("flower", 1, jobs[::5])):
-        queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}.db"))
-        for job in chosen:
-            queue.enqueue_trial({}, {"job": str(job)})
-        command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
-        report(rival, timed([command] * workers, scratch, peer_environment(scratch)), len(chosen))
+    for rival, workers, sample in (("pfl", CORES, folders[::5]), ("flower", 1, folders[::10])):
+        queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}-sample.db"))
+        for folder in sample:
+            queue.enqueue_trial({}, {"job": str(peer_job(folder, scratch, "val"))})
+        timed(
+            [[PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]] * workers, scratch, peer_environment(scratch)
+        )
+        theirs = sum(trial.duration.total_seconds() for trial in queue.trials) / workers
+        ratio = theirs / (seconds * sum(own[folder] for folder in sample) / sum(own.values()))
+        print(f"| {rival} | {len(folders) * 3600 / seconds / ratio:.0f} trials an hour | {ratio:.2f}× |", flush=True)

@@ -152,12 +152,11 @@ class Convolution(torch.autograd.Function):
 @functools.lru_cache(512)
 def _winners_places(places: Geometry, window: tuple[int, ...]) -> tuple:
     (samples, rows, *ends), clients, taps = places.out, len(places.patches[0]), places.patches[2]
-    pooled, jumps = (end // size for end, size in zip(ends, window)), places.jumps
-    corners = offsets(tuple(pooled), tuple(jump * size for jump, size in zip(jumps, window)))
+    _, corners, moves = images.tiles(ends, places.jumps, window)
     row = len(places.weight_rows[2])
     starts = [
         (start + lane, min(LANES, row - lane)) for start in range(0, places.taps, row) for lane in range(0, row, LANES)
     ]
     pieces = [(taps[start], start, count) for start, count in starts] + [(0, 0, 0)] * (-len(starts) % PIECES)
     sizes = (samples, clients, rows // clients, places.size // clients // samples, places.length)
-    return sizes, corners, np.append(0, offsets(window, tuple(jumps))), np.array(pieces), places.length > places.taps
+    return sizes, corners, np.append(0, moves), np.array(pieces), places.length > places.taps

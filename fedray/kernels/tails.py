@@ -39,7 +39,7 @@ class Tail:
     def pool(self, window: tuple[int, ...]) -> Tensor:
         """The result's maxima, in windows that do not overlap."""
         if self.statistics is None and (done := convolution.made(self.source)) and done.places.solid_rows:
-            return _PooledConvolution.apply(*done.inputs, self, window)
+            return _PooledConvolution.apply(*done.inputs, done, self, window)
         return self._apply(window, None)
 
     def _apply(self, window: tuple[int, ...] | None, into: Tensor | None) -> Tensor:
@@ -61,8 +61,7 @@ class Tail:
 def _windows(shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[tuple[int, ...], tuple, np.ndarray]:
     """The output's shape; the samples, channels and windows of the input; and its pixels that are in no window."""
     sample, _, *steps = images.strides(shape)
-    ends = tuple(side // size for side, size in zip(shape[2:], window))
-    corners, taps = offsets(ends, tuple(a * b for a, b in zip(steps, window))), offsets(window, tuple(steps))
+    ends, corners, taps = images.tiles(shape[2:], steps, window)
     rest = np.setdiff1d(offsets(tuple(shape[2:]), tuple(steps)), np.add.outer(corners, taps))
     return (*shape[:2], *ends), (shape[0], sample, shape[1], corners, taps), rest
 
@@ -99,17 +98,19 @@ class _PooledConvolution(torch.autograd.Function):
     """One node from a convolution's inputs to the maxima, so that backward need visit only the winners."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, tail: Tail, window: tuple[int, ...]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, done: convolution.Done, tail: Tail, window: tuple[int, ...]
+    ) -> Tensor:
         out, winners, _ = tail._maxima(window)
         ctx.save_for_backward(winners)
-        ctx.done, ctx.window = convolution.made(tail.source), window
+        ctx.done, ctx.window = done, window
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         first_order()
         errors, done, ctx.done = images.packed(grads[0]), ctx.done, None
-        return *done.pooled_gradients(errors, *ctx.saved_tensors, ctx.window, ctx.needs_input_grad), None, None
+        return *done.pooled_gradients(errors, *ctx.saved_tensors, ctx.window, ctx.needs_input_grad), None, None, None
 
 
 @helper

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedray.kernels.tails import Tail
+from fedray.kernels.tails import Tail, suits_tail
 from fedray.models.layout import Slot
 from fedray.training.products import Deferred, Gradient, Matrices
 
@@ -74,6 +74,9 @@ class Folding(TorchFunctionMode):
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
         self.pay()
+
+    def takes_tail(self, x: Tensor, *per_channel: Tensor | None) -> bool:
+        return self.compiled and suits_tail(x, *per_channel)
 
     def promise(self, tail: Tail, into: Tensor | None = None) -> Tensor:
         """A result that is worked out only if the model still holds it at a call that cannot be added to the tail."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedray.kernels import images
 from fedray.kernels.normalisation import Statistics, by_channel, by_sample
-from fedray.kernels.tails import Tail, suits_tail
+from fedray.kernels.tails import Tail
 from fedray.training.folding import Folding
 
 
@@ -22,7 +22,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     groups = num_groups * fold.clients
-    if fold.compiled and suits_tail(input, weight, bias) and input.shape[1] % groups == 0:
+    if fold.takes_tail(input, weight, bias) and input.shape[1] % groups == 0:
         x = images.packed(input)
         return fold.promise(Tail(x, Statistics(x, weight, bias, by_sample(*x.shape[:2], groups), eps)))
     if input.dim() == 2 and fold.clients > 1:
@@ -62,8 +62,8 @@ def batch_norm(
     longest = max(fold.counts)
     x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
     momentum = momentum if fold.keep_statistics else 0.0
-    usual = training and fold.compiled and min(fold.counts) > 1 and len(x) == longest
-    if usual and suits_tail(x, weight, bias, running_mean, running_var):
+    usual = training and min(fold.counts) > 1 and len(x) == longest
+    if usual and fold.takes_tail(x, weight, bias, running_mean, running_var):
         assert weight is not None and bias is not None
         x, groups = images.packed(x), by_channel(tuple(fold.counts), x.shape[1])
         return fold.promise(Tail(x, Statistics(x, weight, bias, groups, eps, (running_mean, running_var, momentum))))

@@ -58,12 +58,14 @@ def probe(
     with seeded(stream(0, "probe")):
         trial = _Trial(copy_of(module), plain, image, classes, frozen_statistics)
         plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
+        if trial.replaces_weights:
+            return plain
         slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
         all_train = all(parameter.requires_grad for parameter in module.parameters())
         alone = None
         for compiled in (True, False) if on_cpu and not mixed and kernels.suit() else (False,):
             layout = replace(plain, parameters=slots, rewritten=True, compiled=compiled)
-            if trial.replaces_weights or not trial.agrees(layout, 1):
+            if not trial.agrees(layout, 1):
                 continue
             if not all_train or layout.size >= _STACKABLE_PARAMETERS:
                 return layout

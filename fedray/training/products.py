@@ -196,7 +196,7 @@ class Product(torch.autograd.Function):
             back = back.view(clients, samples, *shape[2:], -1).permute(1, 2, 3, 0, 4).flatten(3).permute(0, 3, 1, 2)
             return back, None, bias, None, None
         back = dense.new_empty(shape)
-        by_client = back.as_strided((clients, samples, columns), (columns, clients * columns, 1))
+        by_client = _pixels(back, samples, clients, columns)[0]
         accumulate(by_client, errors[0], matrices.values, adding=False)
         if matrices.deferred and matrices.deferred.used:
             past_inputs, past_errors = matrices.deferred.factors(clients)

@@ -12,7 +12,7 @@ from fedray import kernels
 from fedray.errors import RunError
 from fedray.kernels import images
 from fedray.kernels.convolution import Convolution, geometry
-from fedray.kernels.tails import Tail, suits_tail
+from fedray.kernels.tails import Tail
 from fedray.training import norms
 from fedray.training.folding import POOLS, RELUS, Folding
 from fedray.training.products import LINEAR, MIN_WEIGHTS, Matrices, Plan, Product, plan_convolution
@@ -91,7 +91,7 @@ def _is_frozen(weight: Tensor, input: Tensor) -> bool:
 
 def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
     tail = fold.owed(input)
-    if tail is None and (inplace or not (fold.compiled and suits_tail(input))):
+    if tail is None and (inplace or not fold.takes_tail(input)):
         fold.pay()
         return func(input, inplace=True) if inplace else func(input)
     return fold.promise(replace(tail or Tail(images.packed(input)), relu=True), input if inplace else None)
@@ -111,7 +111,7 @@ def _max_pool(
     tail, window = fold.owed(input), _each_axis(kernel_size, input)
     tiles = _each_axis(stride or kernel_size, input) == window and (padding, dilation, ceil_mode) == (0, 1, False)
     fits = input.dim() == POOLS[func] == len(window) + 2 and all(0 < a <= b for a, b in zip(window, input.shape[2:]))
-    if fold.compiled and tiles and fits and (tail or suits_tail(input)):
+    if tiles and fits and (tail or fold.takes_tail(input)):
         return (tail or Tail(images.packed(input))).pool(window)
     fold.pay()
     return func(input, kernel_size, stride, padding, dilation, ceil_mode)

@@ -11,24 +11,26 @@ from fedray.experiment import Experiment
 from fedray.messages import Order, Receipt, Reply
 from fedray.methods.algorithms import LocalWork
 from fedray.methods.tally import Claim, Tally, Update
-from fedray.methods.weighting import Candidate
+from fedray.methods.weighting import Candidate, Size
 from fedray.randomness import stream
-from fedray.training import local, passes
+from fedray.training import passes
 from fedray.training.batches import batches
 from fedray.training.determinism import seeded
 from fedray.training.feed import Feed
-from fedray.training.stack import Network
+from fedray.training.local import Trainer
+from fedray.training.stack import Network, Stack
 from fedray.vectors import Vector, Weights, finite
 
 
 class Clients:
-    """Stands in for any of a run's clients. It keeps nothing from one job to the next."""
+    """Stands in for any of a run's clients. No job leaves anything behind that could change the next."""
 
     def __init__(self, experiment: Experiment, network: Network, feed: Callable[[str], Feed]) -> None:
         self.experiment, self.settings = experiment, experiment.settings
         self.network, self.layout, self.feed = network, network.layout, feed
         self.population_shares = self.settings.weighting.population_shares(experiment.sizes)
         self.zero = np.broadcast_to(np.float32(0), self.layout.size)
+        self.trainer: Trainer | None = None
 
     def work(
         self,
@@ -43,9 +45,15 @@ class Clients:
         starts = [models[order.model] for order in orders]
         works = [self._local_work(order, memory) for order in orders]
         with seeded(stream(settings.seed, "model noise", orders[0].client, orders[0].job), self.network.device):
-            losses, uploads = self._train(orders, starts, works, wanted)
-            for order, start, work, loss, upload in zip(orders, starts, works, losses, uploads) if wanted() else ():
-                receipt = self._deliver(order, start, work, float(loss), upload)
+            losses, stack, measured = self._train(orders, starts, works, wanted)
+            if not wanted():
+                return reply
+            if summed and settings.needs_only_sums and (whole := self._sum(orders, works, losses, stack, measured)):
+                return whole
+            measured["delta"] = stack.changes()
+            for index, (order, start, work) in enumerate(zip(orders, starts, works)):
+                upload = {name: rows[index] for name, rows in measured.items()}
+                receipt = self._deliver(order, start, work, float(losses[index]), upload)
                 if summed and receipt.update:
                     reply.tally.add(receipt.update, self.layout, settings.weighting.size_share)
                     receipt = replace(receipt, update=None)
@@ -63,7 +71,8 @@ class Clients:
 
     def _train(
         self, orders: list[Order], starts: list[Weights], works: list[LocalWork], wanted: Callable[[], bool]
-    ) -> tuple[np.ndarray, list[dict[str, Vector]]]:
+    ) -> tuple[np.ndarray, Stack, dict[str, np.ndarray]]:
+        """The clients' losses, the stack as they left it, and what they upload beside their changes, in rows."""
         settings, feed, measured = self.settings, self.feed("train"), {}
         shares = [self.experiment.shares[order.client] for order in orders]
         rank = len(self.experiment.recipe.image_shape) - 1
@@ -79,10 +88,28 @@ class Clients:
         steps = itertools.takewhile(lambda _: wanted(), batches(shares, rngs("batches"), settings.local, rank))
         corrections = [settings.algorithm.correction(work) for work in works]
         most_rows = settings.local.step_count(len(shares[0])) * min(settings.local.batch_size, len(shares[0]))
-        losses, measured["delta"], measured["buffers"] = local.train(
-            self.network, starts, feed, steps, settings.local, works[0].lr, corrections, most_rows
+        if self.trainer is None or self.trainer.stack.capacity < len(orders):
+            self.trainer = None  # Its memory is free for the next.
+            self.trainer = Trainer(self.network, settings.local, len(orders), settings.runtime.replay)
+        losses = self.trainer.train(starts, feed, steps, works[0].lr, corrections, most_rows)
+        return losses, self.trainer.stack, {**measured, "buffers": self.trainer.stack.buffer_values()}
+
+    def _sum(
+        self, orders: list[Order], works: list[LocalWork], losses: np.ndarray, stack: Stack, rest: dict[str, np.ndarray]
+    ) -> Reply | None:
+        """Tally a whole stack at once. None if an update is not finite, since each must then be looked at."""
+        sizes = [int(self.experiment.sizes[order.client]) for order in orders]
+        scores = np.array(sizes if isinstance(self.settings.weighting, Size) else [1] * len(sizes), float)
+        sums = {name: np.einsum("c,ce", scores.astype(np.float32), rows) for name, rows in rest.items()}
+        sums["delta"] = stack.summed_changes(scores * [self.settings.algorithm.scale(work) for work in works])
+        if not finite(losses, *sums.values()):
+            return None
+        claims = [
+            Claim(o.job, [float(score)], size, w.steps) for o, score, size, w in zip(orders, scores, sizes, works)
+        ]
+        return Reply(
+            {order.job: Receipt(False, float(loss)) for order, loss in zip(orders, losses)}, Tally(claims, sums)
         )
-        return losses, [dict(zip(measured, rows)) for rows in zip(*measured.values())]
 
     def _deliver(
         self, order: Order, start: Weights, work: LocalWork, loss: float, upload: dict[str, Vector]

@@ -20,7 +20,7 @@ class Dispatcher:
     def __init__(self, experiment: Experiment, state: State, clients: ClientStates, pool: Pool, device: str) -> None:
         self.experiment, self.settings = experiment, experiment.settings
         self.state, self.clients, self.pool = state, clients, pool
-        self.width = grouping.stack_width(experiment, device)
+        self.width, self.halves = grouping.stack_width(experiment, device), grouping.STACK_LIMITS[device].halves
         restored = Call("train", (), done=True, result=Reply(state.trained_ahead, Tally()))
         self.calls, state.trained_ahead = dict.fromkeys(state.trained_ahead, restored), {}
         self.timeline = experiment.timeline(state.clock)
@@ -45,7 +45,7 @@ class Dispatcher:
         """When all updates go into one step, each actor sums those that it has trained."""
         if not jobs:
             return {}
-        stacks = grouping.stacks(jobs, self._size, self.width)
+        stacks = grouping.stacks(jobs, self._size, self.width, self.halves)
         tree = grouping.balanced(stacks, self._work)
         depth = grouping.depth_for(self.pool.size, len(stacks), len(self.state.model.weights.parameters))
         calls = grouping.cut(tree, depth, lambda part: self._submit(part, summed=True))

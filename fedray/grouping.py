@@ -7,16 +7,28 @@ the tree is cut among actors, every addition is the same one and the result has 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fedray.experiment import Experiment
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-# How large a stack may grow before it falls out of a core's caches, or a GPU's memory: in entries of its largest
-# activation, in parameters, and in clients.
-STACK_LIMITS = {"cpu": (1_700_000, 5_000_000, 25), "cuda": (2**26, 2**27, 256)}
+
+class Limits(NamedTuple):
+    """How large a stack may grow before it falls out of a core's caches, or a GPU's memory."""
+
+    activations: int
+    """Entries of its largest activation."""
+    parameters: int
+    clients: int
+    replayed: int
+    """Past this many of those entries a step's Python is too small a part of it to repay a recording's memory."""
+    halves: bool
+    """Whether a cohort is always split, for two actors. On a GPU half a stack takes as long as the whole."""
+
+
+STACK_LIMITS = {"cpu": Limits(1_700_000, 5_000_000, 25, 2**21, True), "cuda": Limits(2**26, 2**27, 256, 2**24, False)}
 _CHEAP_TO_SEND = 1_000_000
 
 
@@ -48,16 +60,17 @@ def depth_for(actors: int, leaves: int, model_size: int) -> int:
 def stack_width(experiment: Experiment, device: str) -> int:
     layout, settings = experiment.layout, experiment.settings
     assert layout
-    activations, parameters, clients = STACK_LIMITS[device]
+    activations, parameters, clients, *_ = STACK_LIMITS[device]
     batch = min(settings.local.batch_size, int(experiment.sizes.max()))
     fitting = max(1, min(activations // (layout.activations * batch), parameters // layout.size, clients))
     return (settings.runtime.stack or fitting) if layout.stackable else 1
 
 
-def stacks(items: list[T], size: Callable[[T], int], width: int) -> list[list[T]]:
-    """Runs of clients in order of falling size, none with much over half the work."""
-    most = math.ceil(len(items) / (math.ceil(len(items) / width / 2) * 2))
-    limit, groups, load = sum(map(size, items)) * 0.52, list[list[T]](), 0
+def stacks(items: list[T], size: Callable[[T], int], width: int, halves: bool) -> list[list[T]]:
+    """Runs of clients in order of falling size. With `halves`, none has much over half the work."""
+    sides = 1 + halves
+    most = math.ceil(len(items) / (math.ceil(len(items) / width / sides) * sides))
+    limit, groups, load = sum(map(size, items)) * 1.04 / sides, list[list[T]](), 0
     for item in sorted(items, key=size, reverse=True):
         if not groups or len(groups[-1]) == most or load + size(item) > limit:
             groups.append([])

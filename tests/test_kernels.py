@@ -49,14 +49,14 @@ def test_products_in_any_memory_order():
         )
         left, right = left[:, 1:-1, 1:-1], (right[:1].expand_as(right) if draw(0, 1) else right)[:, 1:-1, 1:-1]
         wanted = out.double()  # With a border, which must stay as it is.
-        wanted[:, 1:-1, 1:-1].baddbmm_(left.double(), right.double(), alpha=-0.5, beta=adding)
-        add_product(out[:, 1:-1, 1:-1], left, right, -0.5, adding)
+        wanted[:, 1:-1, 1:-1].baddbmm_(left.double(), right.double(), beta=adding)
+        add_product(out[:, 1:-1, 1:-1], left, right, adding)
         torch.testing.assert_close(out.double(), wanted, rtol=1e-4, atol=1e-3)
 
 
 def test_products_refuse_shapes_that_do_not_fit():
     with pytest.raises(RuntimeError, match="cannot give"):
-        add_product(torch.zeros(1, 2, 3), torch.zeros(1, 2, 4), torch.zeros(1, 5, 3), 1, True)
+        add_product(torch.zeros(1, 2, 3), torch.zeros(1, 2, 4), torch.zeros(1, 5, 3), True)
 
 
 @pytest.mark.parametrize("pooled", [False, True])

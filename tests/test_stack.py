@@ -18,10 +18,10 @@ from fedray.models import catalogue
 from fedray.models.building import Preprocessing
 from fedray.models.packing import pack, unpack
 from fedray.settings.sections import Local
-from fedray.training import local
 from fedray.training.batches import batches
 from fedray.training.determinism import pinned
 from fedray.training.feed import Feed, resident
+from fedray.training.local import Trainer
 from fedray.training.probe import probe
 from fedray.training.stack import Network, named_tensors
 from fedray.vectors import Weights
@@ -87,14 +87,13 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
     start, split = pack(named_tensors(model), layout), Split(pixels, np.arange(100), labels)
     network = Network(copy.deepcopy(model), layout, device, frozen_statistics=False, mixed=False)
     feed = Feed(split, resident(split, device), Preprocessing(size), device)
+    trainer = Trainer(network, recipe, len(shares), replay=True)
     images = torch.from_numpy(pixels).movedim(-1, 1).contiguous() / 127.5 - 1
     for group in [range(len(shares))] if stackable else [[client] for client in range(len(shares))]:
         steps = batches([shares[c] for c in group], [np.random.default_rng(c) for c in group], recipe, len(size))
         most_rows = recipe.step_count(len(shares[0])) * recipe.batch_size
-        results = local.train(
-            network, [start] * len(group), feed, steps, recipe, recipe.lr, [Correction(pull)] * len(group), most_rows
-        )
-        for client, loss, delta, buffers in zip(group, *results):
+        losses = trainer.train([start] * len(group), feed, steps, recipe.lr, [Correction(pull)] * len(group), most_rows)
+        for client, loss, delta, buffers in zip(group, losses, trainer.stack.changes(), trainer.stack.buffer_values()):
             wanted, wanted_loss = plain_loop(
                 model, images, torch.from_numpy(labels), shares[client], recipe, pull, client
             )
@@ -143,7 +142,15 @@ def test_resnet_leaves_out_idle_taps_and_survives_a_last_batch_of_one(decay):
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", MODELS)
 def test_on_a_gpu(model):
-    compare_loops(*MODELS[model], *RECIPES["momentum"], SHARES, device="cuda", tolerance=0.02)
+    with pinned(1, torch.device("cuda")):
+        compare_loops(*MODELS[model], {"epochs": 5, "momentum": 0.5, "weight_decay": 0.1}, 0.3, SHARES, device="cuda")
+
+
+@pytest.mark.cuda
+def test_stacked_resnets_on_a_gpu():
+    options, shares = {"batch_size": 32, "lr": 1e-4}, [np.arange(64), np.arange(60, 100)]
+    with pinned(1, torch.device("cuda")):
+        compare_loops(lambda: catalogue.resnet("resnet18", 3, 3), (28, 28), True, options, 0, shares, "cuda", 0.05)
 
 
 def test_a_model_that_reassigns_its_weights_trains_as_it_would_alone():

@@ -215,14 +215,14 @@ def test_one_full_batch_step_is_centralised_gradient_descent():
 def test_drift_on_unequal_quadratic_clients(settings, reaches, monkeypatch):
     """Client 0 has 10 samples of `(w - 0)² / 2`, and client 1 has 30 of `4 (w - 1)² / 2`: the optimum is 12 / 13."""
 
-    def quadratic(feed, logits, rows):
-        second = torch.from_numpy(rows >= 10).float()
+    def quadratic(logits, second):
         return (1 + 3 * second) * (logits[..., 0] - second).square() / 2
 
     def constant(channels, classes):
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Hardshrink(9), torch.nn.Linear(64, classes))
 
-    monkeypatch.setattr(Feed, "losses", quadratic)
+    monkeypatch.setattr(Feed, "labels", lambda feed, rows: torch.tensor(rows >= 10, device=feed.device).float())
+    monkeypatch.setattr(Feed, "losses", staticmethod(quadratic))
     Path("partition.json").write_text(json.dumps([list(range(10)), list(range(10, 40))]))
     base = {"data": save_blobs(counts=(40, 12, 12)), "partition": {"kind": "file", "path": "partition.json"}}
     run = train({**base, "rounds": 40, "local.steps": 15, "evaluate.every": 99, **settings}, model=constant)
@@ -261,14 +261,18 @@ def test_every_pair_trains_or_is_refused_by_name(sections):
             assert math.isfinite(run["test_loss"]) and (run.model[1].running_var >= 0).all(), settings
 
 
-def test_a_diverging_client_is_rejected_and_named(capsys, monkeypatch):
-    losses = Feed.losses
+@pytest.mark.parametrize("compression", ["none", "topq"])
+def test_a_diverging_client_is_rejected_and_named(compression, capsys, monkeypatch):
+    images = Feed.images
 
-    def poisoned(feed, logits, rows):
-        return losses(feed, logits, rows) * torch.from_numpy(np.where(rows == 7, np.nan, 1)).float()
+    def poisoned(feed, rows, *moves):
+        """Only training passes moves."""
+        batch = images(feed, rows, *moves)
+        batch[torch.from_numpy(rows == 7) & bool(moves)] = torch.nan
+        return batch
 
-    monkeypatch.setattr(Feed, "losses", poisoned)
-    run = train({"clients": 4, "compression": "topq", "partition": "iid"})
+    monkeypatch.setattr(Feed, "images", poisoned)
+    run = train({"clients": 4, "compression": compression, "partition": "iid"})
     [bad] = [c for c, rows in enumerate(json.loads((run.folder / "partition.json").read_text())) if 7 in rows]
     assert run.events.query("status == 'rejected'")[["client", "weight"]].to_numpy().tolist() == [[bad, 0]] * 2
     assert f"rejected client {bad}," in capsys.readouterr().err

@@ -1,9 +1,14 @@
 """CPU arithmetic for the small layers on which PyTorch's own is slow. Numba compiles it on first use and caches it."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
+listener = ContextVar[Callable[[Callable, tuple], None] | None]("listener", default=None)
+"""Is told of each kernel that runs, and of its arguments, since PyTorch sees neither."""
 
 
 def first_order() -> None:

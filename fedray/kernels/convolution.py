@@ -73,7 +73,7 @@ def fold(stack: Tensor) -> Tensor:
     pixels, size = math.prod(sides), channels * math.prod(sides)
     for_each = offsets((samples, clients), (clients * size, channels)), offsets((pixels,), (clients * channels,))
     own = offsets((samples * clients,), (size,)), offsets((pixels,), (channels,))
-    copy_rows(out.data_ptr(), *for_each, source.data_ptr(), *own, channels)
+    copy_rows(out, *for_each, source, *own, channels)
     return out
 
 
@@ -91,14 +91,12 @@ class Done:
     def gradients(self, errors: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         places, spread, change = self.places, None, None
         if wanted[0]:
-            spread, left = self.padded.new_zeros(places.size), (errors.data_ptr(), *places.errors)
-            multiply(
-                spread.data_ptr(), *places.patch_rows, *left, self.matrix.data_ptr(), *places.weight_rows, 1.0, True
-            )
+            spread, left = self.padded.new_zeros(places.size), (errors, *places.errors)
+            multiply(spread, *places.patch_rows, *left, self.matrix, *places.weight_rows, True)
         if any(wanted[1:]):
             change, (clients, pixels, taps) = torch.empty_like(self.matrix), places.patches
-            left = (self.padded.data_ptr(), clients, taps, pixels)
-            multiply(change.data_ptr(), *places.weights, *left, errors.data_ptr(), *places.outputs, 1.0, False)
+            left = (self.padded, clients, taps, pixels)
+            multiply(change, *places.weights, *left, errors, *places.outputs, False)
         return self._shaped(spread, change)
 
     def pooled_gradients(
@@ -106,15 +104,15 @@ class Done:
     ) -> tuple[Tensor | None, ...]:
         """The same, from the errors of the output's maxima."""
         spread, change = self.padded.new_zeros(self.places.size) if wanted[0] else None, torch.zeros_like(self.matrix)
-        addresses = map(images.address, (self.padded, spread, self.matrix, change, errors, winners))
-        visit_winners(*addresses, *_winners_places(self.places, window))
+        tensors = self.padded, spread, self.matrix, change, errors, winners
+        visit_winners(*tensors, *_winners_places(self.places, window))
         return self._shaped(spread, change)
 
     def _shaped(self, spread: Tensor | None, change: Tensor | None) -> tuple[Tensor | None, ...]:
         (_, weight, bias), places, back = self.inputs, self.places, None
         if spread is not None:
             back = images.empty(places.shape)
-            copy_rows(back.data_ptr(), *places.folded, spread.data_ptr(), *places.interior, places.channels)
+            copy_rows(back, *places.folded, spread, *places.interior, places.channels)
         if change is None:
             return back, None, None
         taps = change.as_strided(weight.shape, (places.length, *images.strides(weight.shape)[1:]))
@@ -136,9 +134,9 @@ class Convolution(torch.autograd.Function):
         else:
             matrix = torch.cat([weight.movedim(1, -1).flatten(1), bias[:, None]], dim=1)
             padded = x.new_empty(2, places.size).copy_(_ZERO_AND_ONE)
-        copy_rows(padded.data_ptr(), *places.interior, source.data_ptr(), *places.folded, places.channels)
-        patches, weights = (padded.data_ptr(), *places.patches), (matrix.data_ptr(), *places.weights)
-        multiply(out.data_ptr(), *places.outputs, *patches, *weights, 1.0, False)
+        copy_rows(padded, *places.interior, source, *places.folded, places.channels)
+        patches, weights = (padded, *places.patches), (matrix, *places.weights)
+        multiply(out, *places.outputs, *patches, *weights, False)
         ctx.convolution = Done((x, weight, bias), x._version, places, padded, matrix)
         return out
 

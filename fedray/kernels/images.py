@@ -29,9 +29,5 @@ def empty(shape: tuple[int, ...], like: Tensor = _FLOATS) -> Tensor:
     return like.new_empty_strided(shape, strides(shape))
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def packed(images: Tensor) -> Tensor:
     return images if images.stride() == strides(images.shape) else images.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -30,13 +30,13 @@ def _axes(shape: tuple[int, ...], strides: tuple[int, ...], joined: bool) -> tup
     return tuple(offsets(shape[cut], strides[cut]) for cut in cuts)
 
 
-def add_product(out: Tensor, left: Tensor, right: Tensor, scale: float, adding: bool) -> None:
-    """`out += scale * left @ right`, or `=`, for a stack of each."""
+def add_product(out: Tensor, left: Tensor, right: Tensor, adding: bool) -> None:
+    """`out += left @ right`, or `=`, for a stack of each."""
     if (*left.shape, right.shape[2]) != (*out.shape[:2], *right.shape[1:]) or out.shape[::2] != right.shape[::2]:
         raise RuntimeError(f"Matrices of shapes {left.shape} and {right.shape} cannot give {out.shape}.")
     shared = right.stride(0) == 0  # Then one tall product serves the whole stack.
-    grids = [(t.data_ptr(), *_axes(t.shape, t.stride(), shared and t is not right)) for t in (out, left, right)]
-    multiply(*grids[0], *grids[1], *grids[2], float(scale), adding)
+    grids = [(t, *_axes(t.shape, t.stride(), shared and t is not right)) for t in (out, left, right)]
+    multiply(*grids[0], *grids[1], *grids[2], adding)
 
 
 @kernel
@@ -53,10 +53,9 @@ def multiply(
     right_stack: np.ndarray,
     right_rows: np.ndarray,
     right_columns: np.ndarray,
-    scale: float,
     adding: bool,
 ) -> None:
-    """Set a grid to `scale * left @ right`, or add that to it."""
+    """Set a grid to `left @ right`, or add that to it."""
     depth = len(left_columns)
     if _cost(out_columns, out_rows, left_rows, depth) < _cost(out_rows, out_columns, right_columns, depth):
         out_rows, out_columns, left, right = out_columns, out_rows, right, left
@@ -87,7 +86,7 @@ def multiply(
                             (out + 4 * out_stack[matrix], places, out_columns.ctypes.data + 8 * first),
                             packed + 4 * size * (matrix - group),
                             (min(_BAND, height - row), steps, columns),
-                            (np.float32(scale), keep, aside),
+                            (keep, aside),
                         )
     room[0] = 0  # Numba frees an array after its last use by name.
 
@@ -144,7 +143,7 @@ def _band(left: tuple, out: tuple, packed: int, sizes: tuple, how: tuple) -> Non
 def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: tuple, how: tuple) -> None:
     """Eight rows times one panel. Where there are fewer rows, the last is repeated and not written."""
     (source, starts, inner), (target, places, columns) = left, out
-    (rows, steps, real), (scale, keep, aside) = sizes, how
+    (rows, steps, real), (keep, aside) = sizes, how
     a0, a1 = at(source, entry(starts, 0)), at(source, entry(starts, min(1, rows - 1)))
     a2, a3 = at(source, entry(starts, min(2, rows - 1))), at(source, entry(starts, min(3, rows - 1)))
     a4, a5 = at(source, entry(starts, min(4, rows - 1))), at(source, entry(starts, min(5, rows - 1)))
@@ -156,10 +155,10 @@ def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: t
         c2, c3 = fused(full(zero, a2[k]), b, c2), fused(full(zero, a3[k]), b, c3)
         c4, c5 = fused(full(zero, a4[k]), b, c4), fused(full(zero, a5[k]), b, c5)
         c6, c7 = fused(full(zero, a6[k]), b, c6), fused(full(zero, a7[k]), b, c7)
-    sums, start, factor = (c0, c1, c2, c3, c4, c5, c6, c7), target + 4 * entry(columns, 0), full(zero, scale)
+    sums, start = (c0, c1, c2, c3, c4, c5, c6, c7), target + 4 * entry(columns, 0)
     if aside:
         for row in range(_ROWS):
-            store(at(aside, row * _WIDE), fused(factor, sums[row], zero), _WIDE)
+            store(at(aside, row * _WIDE), sums[row], _WIDE)
         for lane in range(real):
             start = target + 4 * entry(columns, lane)
             for row in range(rows):
@@ -169,7 +168,7 @@ def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: t
     for row in range(_ROWS):
         if row < rows:
             place = at(start, entry(places, row))
-            store(place, fused(factor, sums[row], load(zero, place, real) if keep else zero), real)
+            store(place, sums[row] + load(zero, place, real) if keep else sums[row], real)
 
 
 @kernel

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.kernels.images import address
 from fedray.kernels.simd import LANES, at, fused, helper, kernel, load, store, where_above, zeros
 
 _RUN = 64
@@ -38,8 +37,10 @@ class Statistics:
         """`running` holds a mean and a variance for each group, to be moved by a momentum, which is its last."""
         self.weight, self.bias, self.groups = weight, bias, groups
         self.terms = x.new_zeros(len(groups), 4, groups.shape[1])
-        addresses = map(address, (x, self.weight, self.bias, self.terms, *running[:2]))
-        self.moments = _measure(*addresses, x.numel() // groups.size, groups, float(eps), float(running[2]))
+        self.moments = np.empty((3, max(groups[0, -1], groups[-1, -1]) + 1))
+        """Each group's size, mean and inverse deviation."""
+        tensors = x, self.weight, self.bias, self.terms, *running[:2]
+        _measure(*tensors, x.numel() // groups.size, groups, self.moments, float(eps), float(running[2]))
 
     def differentiate(self, x: Tensor, errors: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The input's gradient as terms, of which the last multiplies the errors; and the weight's and the bias's.
@@ -47,8 +48,7 @@ class Statistics:
         `x` need hold only the pixels that have an error. Errors count only where the mask is above zero.
         """
         results = torch.zeros_like(self.terms), torch.zeros_like(self.weight), torch.zeros_like(self.bias)
-        addresses = map(address, (x, errors, mask, self.weight, *results))
-        _differentiate(*addresses, x.numel() // self.groups.size, self.groups, self.moments)
+        _differentiate(x, errors, mask, self.weight, *results, x.numel() // self.groups.size, self.groups, self.moments)
         return results
 
 
@@ -83,12 +83,12 @@ def _measure(
     running_variance: int,
     pixels: int,
     groups: np.ndarray,
+    moments: np.ndarray,
     eps: float,
     momentum: float,
-) -> np.ndarray:
-    """Returns each group's size, mean and inverse deviation."""
+) -> None:
     (samples, channels), sums = groups.shape, np.empty((2, groups.shape[1]))
-    moments = np.zeros((3, max(groups[0, -1], groups[-1, -1]) + 1))
+    moments.fill(0)
     for sample in range(samples):
         # Sums are taken about a pixel of the plane, so that a large mean costs no precision.
         start = x + 4 * sample * pixels * channels
@@ -115,7 +115,6 @@ def _measure(
             if group >= 0:
                 term[0], term[channels] = moments[1, group], moments[2, group] * at(weight, channel)[0]
                 term[2 * channels] = at(bias, channel)[0]
-    return moments
 
 
 @kernel

@@ -54,7 +54,7 @@ class Tail:
 
     def _run(self, window: tuple[int, ...], *results: Tensor | None) -> None:
         tensors = (self.source, self.statistics.terms if self.statistics else None, *results)
-        _forward(*map(images.address, tensors), self.relu, *_windows(self.source.shape, window)[1])
+        _forward(*tensors, self.relu, *_windows(self.source.shape, window)[1])
 
 
 @functools.lru_cache(512)
@@ -90,7 +90,7 @@ class _Tail(torch.autograd.Function):
         (winners, x, chosen), errors, back = ctx.saved_tensors, images.packed(grads[0]), images.empty(ctx.shape)
         terms, weight, bias = ctx.statistics.differentiate(chosen, errors, winners) if ctx.statistics else (None,) * 3
         _, places, rest = _windows(ctx.shape, ctx.window)
-        _backward(*map(images.address, (back, x, terms, errors, winners)), *places, rest)
+        _backward(back, x, terms, errors, winners, *places, rest)
         return None, back, weight, bias, None, None
 
 

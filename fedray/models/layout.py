@@ -55,6 +55,8 @@ class Layout:
     stackable: bool = False
     compiled: bool = False
     """So were the compiled kernels."""
+    replayable: bool = False
+    """The model's Python code was seen to run the same operations on any batch of one size, and to keep no state."""
     activations: int = 1
     """The entries of the largest tensor that one image becomes."""
 

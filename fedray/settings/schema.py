@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 
 from fedray.data.partitions import PARTITIONS, Partition
 from fedray.methods.algorithms import ALGORITHMS, Algorithm
-from fedray.methods.compression import COMPRESSORS, Compressor
+from fedray.methods.compression import COMPRESSORS, Compressor, Dense
 from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser, Sgd
-from fedray.methods.weighting import WEIGHTINGS, Weighting
+from fedray.methods.weighting import WEIGHTINGS, Size, Uniform, Weighting
 from fedray.parts import BadKey, Choice, Section
 from fedray.settings.sections import Data, Evaluate, Local, Lora, Model, Runtime, Stop, Tracking
 from fedray.timing.devices import DEVICES, Devices
@@ -51,6 +51,13 @@ class Settings(Section):
     @property
     def keeps_residual(self) -> bool:
         return self.compression.error_feedback and not self.algorithm.corrects_compression
+
+    @property
+    def needs_only_sums(self) -> bool:
+        """Whether no part reads or changes a single client's update."""
+        kind = type(self.algorithm)
+        untouched = kind.message is Algorithm.message and kind.rebuild is Algorithm.rebuild and not kind.remembers
+        return untouched and type(self.compression) is Dense and type(self.weighting) in (Size, Uniform)
 
     def spent(self, record: Mapping[str, Any]) -> float:
         """The share of the run's budget, in rounds or in simulated time, that is gone after this line of history."""

@@ -143,6 +143,7 @@ class Runtime(Section):
     stack: PositiveInt | None = Field(None, description="The most clients trained at once on an actor, or `auto`.")
     threads: PositiveInt = Field(1, description="Threads, and CPUs, for each actor. Raise it for very few clients.")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="`bfloat16` is mixed precision.")
+    replay: bool = Field(True, description="Repeat recorded steps without running the model's Python code again.")
     hang_seconds: PositiveFloat = Field(300.0, description="Replace an actor that gets through no batch in this time.")
     checkpoint_seconds: NonNegativeFloat | None = Field(
         None, description="Time between checkpoints. `auto`: 2 s, or 30 times as long as the last one took."

@@ -23,7 +23,7 @@ _FREE_SECTIONS = ("output", "tracking")
 _FREE_KEYS = (
     *("data.name", "data.root", "partition.path", "model.weights", "weighting.data", "devices.path", "evaluate.test"),
     *("runtime.actors", "runtime.gpus_per_actor", "runtime.address"),
-    *("runtime.hang_seconds", "runtime.checkpoint_seconds"),
+    *("runtime.replay", "runtime.hang_seconds", "runtime.checkpoint_seconds"),
 )
 
 

@@ -1,7 +1,8 @@
 """The order in which a stack of clients sees its data."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,8 @@ class Batch:
     moves: np.ndarray | None
 
 
-def sample_shares(counts: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+@functools.lru_cache(256)
+def sample_shares(counts: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """As samples × clients: 1 for a real sample and 0 for padding, and each one's part in its client's mean."""
     sizes = torch.tensor(counts, device=device)
     real = (torch.arange(max(counts), device=device)[:, None] < sizes).float()

@@ -10,8 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.utils import deterministic
 
 CPU = torch.device("cpu")
+_FILL = "fill_uninitialized_memory"
+"""On, it costs a kernel for each new tensor."""
 
 
 @contextlib.contextmanager
@@ -44,14 +47,16 @@ def pinned(threads: int, device: torch.device = CPU) -> Iterator[None]:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True, warn_only=True)
+            undo.callback(setattr, deterministic, _FILL, getattr(deterministic, _FILL))
+            setattr(deterministic, _FILL, False)
             undo.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
         yield
 
 
 def borrow(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A tensor on an array that may be read-only shared memory. It must not be written to."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(array).to(device)
+    with contextlib.nullcontext() if array.flags.writeable else warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 @functools.cache

@@ -38,12 +38,15 @@ class Feed:
         scaled = pixels.float().sub_(low) if low else pixels.float()
         return self.preprocessing(scaled.div_((high - low) / 2).sub_(1).movedim(-1, 1)).unflatten(0, rows.shape)
 
-    def losses(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+    def labels(self, rows: np.ndarray) -> Tensor:
+        return borrow(self.split.labels[rows], self.device)
+
+    @staticmethod
+    def losses(logits: Tensor, labels: Tensor) -> Tensor:
         """Each sample's loss, as samples × clients."""
-        labels = torch.from_numpy(self.split.labels[rows]).to(self.device)
         if labels.dim() == logits.dim():
             return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(2)
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view(rows.shape)
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view(labels.shape)
 
 
 def _move(pixels: Tensor, moves: Tensor) -> Tensor:

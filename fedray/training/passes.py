@@ -30,7 +30,7 @@ def guide_pass(network: Network, weights: Weights, feed: Feed, batch_size: int) 
         totals, mean_loss = [torch.zeros_like(tensor) for tensor in stack.parameters[: len(slots)]], 0.0
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size, None]
-            loss = feed.losses(stack.forward(feed.images(rows), [len(rows)]), rows).sum() / len(order)
+            loss = feed.losses(stack.forward(feed.images(rows), [len(rows)]), feed.labels(rows)).sum() / len(order)
             for total, gradient in zip(totals, stack.backward(loss)):
                 gradient.add_to(total)
             mean_loss += loss.item()
@@ -44,7 +44,7 @@ def sensitivities(network: Network, models: list[Weights], feed: Feed, batches: 
         means = [torch.zeros_like(tensor) for tensor in stack.parameters]
         for batch in batches:
             outputs = stack.forward(feed.images(batch.rows), batch.counts)
-            _, shares = sample_shares(batch.counts, network.device)
+            _, shares = sample_shares(tuple(batch.counts), network.device)
             for mean, gradient in zip(means, stack.backward(outputs.square().mean(2), shares)):
                 active = mean[: len(batch.counts)]
                 active.lerp_(gradient.value(active).abs(), 1 - SENSITIVITY_DECAY)

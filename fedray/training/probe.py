@@ -15,16 +15,17 @@ from torch.utils._pytree import tree_leaves
 
 from fedray import kernels
 from fedray.errors import InputError
+from fedray.grouping import STACK_LIMITS
 from fedray.models.layout import Layout, Slot, Window
 from fedray.models.packing import pack
 from fedray.randomness import stream
 from fedray.training.determinism import CPU, seeded
+from fedray.training.rehearsal import replays_alike
 from fedray.training.rules import as_products
 from fedray.training.stack import Mode, Network, copy_of, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_STACKABLE_PARAMETERS = 2_000_000
 
 
 def plain_layout(module: nn.Module, frozen_statistics: bool) -> Layout:
@@ -53,6 +54,13 @@ def check_layout(module: nn.Module, layout: Layout, frozen_statistics: bool) -> 
 def probe(
     module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool, on_cpu: bool = True
 ) -> Layout:
+    layout = _fastest_form(module, image, classes, frozen_statistics, mixed, on_cpu)
+    return replace(layout, replayable=replays_alike(module, layout, image, frozen_statistics, mixed, on_cpu))
+
+
+def _fastest_form(
+    module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool, on_cpu: bool
+) -> Layout:
     """Try the model as a stack and then alone, with the kernels and without; else leave it as it is."""
     plain = plain_layout(module, frozen_statistics)
     with seeded(stream(0, "probe")):
@@ -67,7 +75,7 @@ def probe(
             layout = replace(plain, parameters=slots, rewritten=True, compiled=compiled)
             if not trial.agrees(layout, 1):
                 continue
-            if not all_train or layout.size >= _STACKABLE_PARAMETERS:
+            if not all_train or 2 * layout.size > STACK_LIMITS["cpu" if on_cpu else "cuda"].parameters:
                 return layout
             if trial.agrees(layout, 2):
                 return replace(layout, stackable=True)
@@ -141,7 +149,7 @@ class _Trial:
                 outputs = stack.forward(self.images[:, :clients], counts)
                 gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
                 flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)
-                buffers = torch.from_numpy(stack.results()[1])
+                buffers = torch.from_numpy(stack.buffer_values())
             if clients > 1:  # However faintly one client's images reach the other's outputs, some bit will show it.
                 others = self.images * torch.tensor([1.0, -30.0]).view(2, *(1,) * (self.images.dim() - 2))
                 with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():

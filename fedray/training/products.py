@@ -72,12 +72,12 @@ def plan_convolution(image: tuple[int, ...], weight: tuple[int, ...], stride: tu
     return Plan(pieces, (len(spans[0]), len(spans[1])), (top, bottom, left, right))
 
 
-def accumulate(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, adding: bool = True) -> None:
-    """`out += scale * left @ right`, or `=`, for a stack of each."""
+def accumulate(out: Tensor, left: Tensor, right: Tensor, adding: bool = True) -> None:
+    """`out += left @ right`, or `=`, for a stack of each."""
     if kernels.suit(out, left, right):
-        add_product(out, left, right, scale, adding)
+        add_product(out, left, right, adding)
     else:
-        out.baddbmm_(left, right, alpha=scale, beta=adding)
+        out.baddbmm_(left, right, beta=adding)
 
 
 @dataclass
@@ -85,16 +85,18 @@ class Gradient:
     """One tensor's gradient for a stack of clients: a dense part, and products that are not yet multiplied out."""
 
     dense: Tensor | None = None
-    factors: list[tuple[Plan, Tensor, tuple[Tensor, ...]]] = field(default_factory=list)
+    factors: list[tuple[Plan, Tensor, Tensor]] = field(default_factory=list)
+    """Each product's plan, its inputs, and its errors as pixels × clients × samples × outputs."""
 
-    def add_to(self, target: Tensor, scale: float = 1.0) -> Tensor:
+    def add_to(self, target: Tensor, scale: Tensor | None = None) -> Tensor:
         """`target += scale * gradient`, where `target` is clients × entries."""
         if self.dense is not None:
-            target.add_(self.dense, alpha=scale)
+            target.add_(self.dense) if scale is None else target.addcmul_(self.dense, scale)
         for plan, inputs, errors in self.factors:
-            matrices = target.view(len(target), errors[0].shape[-1], -1)
+            matrices = target.view(len(target), errors.shape[-1], -1)
+            pixels = (errors if scale is None else errors * scale).mT.unbind()
             for piece in plan.pieces:
-                accumulate(_part(matrices, piece.weights), errors[piece.pixel].mT, _part(inputs, piece.inputs), scale)
+                accumulate(_part(matrices, piece.weights), pixels[piece.pixel], _part(inputs, piece.inputs))
         return target
 
     def value(self, like: Tensor) -> Tensor:
@@ -107,23 +109,25 @@ class Deferred:
     A client with few samples then never copies or rewrites the matrix that it downloaded.
     """
 
-    def __init__(self, start: Tensor, shape: tuple[int, ...], samples: int) -> None:
-        self.inputs = start.new_zeros(len(start), samples, shape[1])
-        self.errors = start.new_zeros(len(start), samples, shape[0])
+    def __init__(self, capacity: int, shape: tuple[int, ...]) -> None:
+        self.errors, self.inputs = (torch.empty(capacity, self.most_samples(shape), side) for side in shape)
         self.used = 0
 
     @staticmethod
-    def pays(shape: tuple[int, ...], samples: int) -> bool:
-        return samples * (shape[0] + shape[1]) <= shape[0] * shape[1]
+    def most_samples(shape: tuple[int, ...]) -> int:
+        return shape[0] * shape[1] // (shape[0] + shape[1])
 
-    def add(self, gradient: Gradient, scale: float) -> None:
+    def clear(self, clients: int, samples: int) -> None:
+        self.inputs[:clients, :samples] = self.errors[:clients, :samples] = self.used = 0
+
+    def add(self, gradient: Gradient, scale: Tensor) -> None:
+        """Write a step's factors behind those in use. The stack then counts them in."""
         if gradient.dense is not None or len(gradient.factors) > 1:
             raise RunError("The model used a linear layer's weight in another way than in its first batch.")
         for _, inputs, errors in gradient.factors:
             clients, samples, _ = inputs.shape
             self.inputs[:clients, self.used : self.used + samples] = inputs
-            self.errors[:clients, self.used : self.used + samples] = scale * errors[0]
-            self.used += samples
+            torch.mul(errors[0], scale, out=self.errors[:clients, self.used : self.used + samples])
 
     def factors(self, clients: int) -> tuple[Tensor, Tensor]:
         """The change so far is `errors.mT @ inputs`."""
@@ -132,6 +136,13 @@ class Deferred:
     def multiply_out(self, out: Tensor) -> None:
         inputs, errors = self.factors(len(out))
         accumulate(out.unflatten(1, (errors.shape[2], -1)), errors.mT, inputs, adding=False)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """Of the clients' changes, as one product."""
+        inputs, errors = self.factors(len(weights))
+        out = inputs.new_empty(1, errors.shape[2], inputs.shape[2])
+        accumulate(out, (errors * weights[:, None, None]).flatten(0, 1).mT[None], inputs.flatten(0, 1)[None], False)
+        return out.view(-1)
 
 
 @dataclass
@@ -186,7 +197,7 @@ class Product(torch.autograd.Function):
         pixels = _pixels(dense, samples, clients, matrices.values.shape[1])
         bias, errors = pixels.sum((0, 2)).view(-1) if ctx.needs_input_grad[2] else None, pixels.unbind()
         if matrices.gradient:
-            matrices.gradient.factors.append((plan, ctx.saved_tensors[0], errors))
+            matrices.gradient.factors.append((plan, ctx.saved_tensors[0], pixels))
         if not ctx.needs_input_grad[0]:
             return None, None, bias, None, None
         if plan.size:

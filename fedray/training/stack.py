@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -68,22 +69,8 @@ class Network:
             for table, key in self.places[name]:
                 table[key] = tensor
 
-    @contextlib.contextmanager
-    def stack(self, models: list[Weights], mode: Mode, samples: int | None = None) -> Iterator["Stack"]:
-        """`samples`, if given, promises plain SGD on that many rows at most, which lets linear layers defer steps."""
-        set_mode(self.module, mode, self.frozen_statistics)
-        self.bind({name: self.tensors[name].clone() for name in self.scratch})
-        # cuDNN refuses to run a recurrent layer backward in eval mode.
-        plain = (
-            mode == "score"
-            and self.device.type == "cuda"
-            and any(isinstance(m, nn.RNNBase) for m in self.module.modules())
-        )
-        try:
-            with torch.backends.cudnn.flags(enabled=False) if plain else contextlib.nullcontext():
-                yield Stack(self, models, mode, samples)
-        finally:
-            self.bind(self.tensors)
+    def stack(self, models: list[Weights], mode: Mode) -> contextlib.AbstractContextManager["Stack"]:
+        return Stack(self, mode, len(models)).holding(models)
 
     def split(self, vectors: list[Vector], segments: list[slice]) -> list[Tensor]:
         """Read-only tensors of clients × entries, one for each segment."""
@@ -93,27 +80,68 @@ class Network:
 
 
 class Stack:
-    def __init__(self, network: Network, models: list[Weights], mode: Mode, samples: int | None) -> None:
-        self.network, self.mode, layout = network, mode, network.layout
-        self.starts = network.split([model.parameters for model in models], layout.segments)
-        self.deferred = {
-            index: Deferred(self.starts[index], slot.shape, samples)
-            for index, slot in enumerate(layout.parameters)
-            if samples and slot.plain_linear and Deferred.pays(slot.shape, samples)
-        }
-        # Always copies: where a received vector happens to lie in memory could change the last bits of a product.
-        self.parameters = [
-            _own(start[:1]).expand_as(start) if index in self.deferred and start.stride(0) == 0 else _own(start)
-            for index, start in enumerate(self.starts)
-        ]
-        buffers = network.split([model.buffers for model in models], layout.buffer_segments)
-        self.buffers = []
-        for slot, values in zip(layout.buffers, buffers):
-            own = network.tensors[slot.name]
-            self.buffers.append(_own(values if own.is_floating_point() else values.round()).to(own.dtype))
-        self.active = 0
+    """Room for some clients' tensors. They stay where they are from one use to the next, as a replay needs."""
+
+    def __init__(self, network: Network, mode: Mode, capacity: int) -> None:
+        self.network, self.mode, self.capacity, layout = network, mode, capacity, network.layout
+        self.room = [torch.empty(capacity, part.stop - part.start, device=network.device) for part in layout.segments]
+        self.buffer_room = [network.tensors[slot.name].new_empty(capacity, slot.live) for slot in layout.buffers]
+        self.scratch = {name: torch.empty_like(network.tensors[name]) for name in network.scratch}
+        self.factors = functools.cache(lambda index: Deferred(capacity, layout.parameters[index].shape))
         self.leaves: dict[int, Leaf] = {}
         self.bound_buffers: dict[str, Tensor] = {}
+
+    @contextlib.contextmanager
+    def holding(self, models: list[Weights], samples: int | None = None) -> Iterator["Stack"]:
+        """`samples`, if given, promises plain SGD on that many rows at most, which lets linear layers defer steps."""
+        network, on_gpu = self.network, self.network.device.type == "cuda"
+        self._load(models, None if on_gpu else samples)
+        set_mode(network.module, self.mode, network.frozen_statistics)
+        network.bind({name: tensor.copy_(network.tensors[name]) for name, tensor in self.scratch.items()})
+        # cuDNN refuses to run a recurrent layer backward in eval mode.
+        plain = self.mode == "score" and on_gpu and any(isinstance(m, nn.RNNBase) for m in network.module.modules())
+        try:
+            with torch.backends.cudnn.flags(enabled=False) if plain else contextlib.nullcontext():
+                yield self
+        finally:
+            network.bind(network.tensors)
+
+    def _load(self, models: list[Weights], samples: int | None) -> None:
+        network, layout, clients = self.network, self.network.layout, len(models)
+        self.starts = network.split([model.parameters for model in models], layout.segments)
+        self.shared, self.deferred, self.active = self.starts[0].stride(0) == 0, dict[int, Deferred](), 0
+        for index, slot in enumerate(layout.parameters):
+            if samples and slot.plain_linear and samples <= Deferred.most_samples(slot.shape):
+                self.deferred[index] = self.factors(index)
+                self.deferred[index].clear(clients, samples)
+        # Always copies: where a received vector happens to lie in memory could change the last bits of a product.
+        self.parameters = [
+            room[:1].copy_(start[:1]).expand_as(start)
+            if index in self.deferred and self.shared
+            else room[:clients].copy_(start)
+            for index, (room, start) in enumerate(zip(self.room, self.starts))
+        ]
+        self.buffers = [
+            room[:clients].copy_(values if room.is_floating_point() else values.round())
+            for room, values in zip(
+                self.buffer_room, network.split([m.buffers for m in models], layout.buffer_segments)
+            )
+        ]
+
+    @property
+    def form(self) -> tuple:
+        """What decides which operations a pass runs on which memory, apart from its batch."""
+        return tuple((index, layer.used, self.shared) for index, layer in self.deferred.items())
+
+    def advance(self, samples: int) -> None:
+        """Count in a step of this many rows, whether it was run or replayed."""
+        self.network.passes += 1
+        for layer in self.deferred.values():
+            layer.used += samples
+
+    def forget(self) -> None:
+        """Have the next pass start from new leaves, which autograd has never seen."""
+        self.active = 0
 
     def forward(self, images: Tensor, counts: list[int]) -> Tensor:
         """Samples × clients × outputs, from samples × clients × channels × …, for the first `len(counts)` clients."""
@@ -151,8 +179,8 @@ class Stack:
             leaf.tensor.grad, leaf.gradient = None, Gradient()
         return gradients + [Gradient() for _ in self.parameters[len(gradients) :]]
 
-    def results(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each client's change in the parameters, and its buffers, as clients × entries."""
+    def changes(self) -> np.ndarray:
+        """Each client's change in the parameters, as clients × entries."""
         layout, clients = self.network.layout, len(self.parameters[0])
         deltas = torch.empty(clients, layout.size, device=self.network.device)
         for index, (segment, now, start) in enumerate(zip(layout.segments, self.parameters, self.starts)):
@@ -160,8 +188,20 @@ class Stack:
                 self.deferred[index].multiply_out(deltas[:, segment])
             else:
                 torch.sub(now, start, out=deltas[:, segment])
-        buffers = torch.cat([deltas[:, :0], *self.buffers], dim=1)
-        return deltas.cpu().numpy(), buffers.float().cpu().numpy()
+        return deltas.cpu().numpy()
+
+    def summed_changes(self, weights: Vector) -> Vector:
+        """`weights @ changes()`, worked out on the device and with no client's change written out for good."""
+        factors = torch.tensor(weights, dtype=torch.float32, device=self.network.device)
+        parts = [
+            self.deferred[index].weighted_sum(factors) if index in self.deferred else factors @ (now - start)
+            for index, (now, start) in enumerate(zip(self.parameters, self.starts))
+        ]
+        return torch.cat(parts).cpu().numpy()
+
+    def buffer_values(self) -> np.ndarray:
+        """As clients × entries."""
+        return torch.cat([self.parameters[0][:, :0], *self.buffers], dim=1).float().cpu().numpy()
 
     def _activate(self, clients: int) -> None:
         layout, self.active = self.network.layout, clients
@@ -186,10 +226,6 @@ class Stack:
                 table[key] = bound
             if 1 in counts and key == "num_batches_tracked":
                 bound.view(-1).sub_(torch.tensor(counts, device=bound.device).eq(1).long()).clamp_(min=0)
-
-
-def _own(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _folded(values: Tensor, slot: Slot) -> Tensor:

@@ -1,0 +1,101 @@
+"""A replayed step against the model's own code, to the bit."""
+
+import random
+
+import numpy as np
+import pytest
+import sample_models
+import torch
+from helpers import record_of, save_blobs, train
+from torch import nn
+
+from fedray.models import catalogue
+from fedray.training.probe import probe
+from fedray.training.stack import Stack
+
+DEVICES = [0, pytest.param(1, marks=pytest.mark.cuda)]
+
+
+def dropping(channels, classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64 * channels, 32), nn.Dropout(), nn.Linear(32, classes))
+
+
+RUNS = {
+    "deferred": ("mlp", {"local.lr_schedule": "cosine", "partition": "iid"}),
+    "async": ("mlp", {"schedule": "fedbuff", "clients_per_round": 10, "clients": 10, "partition": "iid"}),
+    "scaffold": ("cnn", {"algorithm": "scaffold", "weighting": "fedvg", "local.flip": True}),
+    "momentum": ("lenet", {"algorithm": "fedprox", "local.momentum": 0.9, "local.weight_decay": 0.01}),
+    "adamw": (sample_models.Token, {"local.optimizer": "adamw", "local.lr": 0.001, "local.clip": 0.5}),
+    "dropout": (dropping, {"algorithm": "feddyn"}),
+    "mixed": ("cnn", {"runtime.precision": "bfloat16"}),
+    "lora": ("cnn", {"lora.rank": 2}),
+}
+
+
+@pytest.mark.parametrize("gpus", DEVICES)
+@pytest.mark.parametrize("name", RUNS)
+def test_replay_changes_no_byte(name, gpus, monkeypatch):
+    backward, passes = Stack.backward, []
+    monkeypatch.setattr(Stack, "backward", lambda *args: passes.append(1) or backward(*args))
+    model, settings = RUNS[name]
+    base = {"data": save_blobs(counts=(120, 24, 24)), "clients": 6, "rounds": 8, "local.batch_size": 4}
+    records, counts = [], []
+    for replay in (False, True):
+        passes.clear()
+        chosen = {**base, **settings, "runtime.replay": replay, "runtime.gpus_per_actor": gpus}
+        run = train({**chosen, "model": model}) if isinstance(model, str) else train(chosen, model=model)
+        records.append(record_of(run))
+        counts.append(len(passes))
+    assert records[0] == records[1]
+    assert counts[1] < 0.8 * counts[0]
+
+
+class Drawing(sample_models.Wrapped):
+    def before(self, x):
+        return x * torch.rand(())
+
+
+class Copying(sample_models.Wrapped):
+    def before(self, x):
+        return x * torch.rand(8).to(x.device)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model", [Drawing, Copying])
+def test_a_step_that_needs_the_cpu_is_not_captured(model):
+    base = {"data": save_blobs(), "clients": 2, "rounds": 4, "local.batch_size": 4, "runtime.gpus_per_actor": 1}
+    first, second = (record_of(train({**base, "runtime.replay": on}, model=model)) for on in (False, True))
+    assert first == second
+
+
+class Odd(nn.Module):
+    """Each habit shows only rarely or late, so that no single pass gives it away by its numbers."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.linear = habit, nn.Linear(64, 3)
+        self.calls, self.rng = 0, np.random.default_rng(0)
+
+    def forward(self, x):
+        self.calls += self.habit == "counts"
+        rare = {
+            "none": lambda: False,
+            "counts": lambda: self.calls > 1000,
+            "draws": lambda: random.random() < 1e-9,
+            "draws from its own": lambda: self.rng.random() < 1e-9,
+            "branches": lambda: x.max() > 100,
+            "reads": lambda: x.numpy().max() > 100,
+            "selects": lambda: len(x[x > 100]),
+        }
+        return self.linear(x.flatten(1)) * (2 if rare[self.habit]() else 1)
+
+
+@pytest.mark.parametrize("habit", ["none", "counts", "draws", "draws from its own", "branches", "reads", "selects"])
+def test_a_model_whose_python_matters_is_never_replayed(habit):
+    assert probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable == (habit == "none")
+
+
+def test_resnet_is_stacked_only_for_a_gpu():
+    model = catalogue.resnet("resnet18", 1, 3)
+    layouts = [probe(model, (1, 28, 28), 3, False, False, on_cpu) for on_cpu in (True, False)]
+    assert [(layout.stackable, layout.replayable) for layout in layouts] == [(False, True), (True, True)]

@@ -46,7 +46,7 @@ class Host:
         if dataset is not self.dataset:
             self.dataset, self.stores = dataset, dict[int, Any]()
         if experiment.recipe != self.recipe:
-            self.recipe, self.layouts = None, dict[bool, Layout]()
+            self.recipe, self.layouts, self.strict = None, dict[bool, Layout](), True
             with contained(), pinned(experiment.settings.runtime.threads):
                 self.module, self.preprocessing = building.build(experiment.recipe)
                 if experiment.recipe.lora:
@@ -54,8 +54,14 @@ class Host:
             self.recipe = experiment.recipe
 
     def call(self, method: str, *args: Any) -> Any:
-        with contained(), pinned(self.experiment.settings.runtime.threads, self.device):
-            return getattr(self, method)(*args)
+        with contained(), pinned(self.experiment.settings.runtime.threads, self.device, self.strict):
+            try:
+                return getattr(self, method)(*args)
+            except RuntimeError as error:
+                if not self.strict or "does not have a deterministic implementation" not in str(error):
+                    raise
+        self.strict = False
+        return self.call(method, *args)
 
     def inspect(self) -> Blueprint:
         settings, recipe, layout = self.experiment.settings, self.experiment.recipe, self.experiment.layout

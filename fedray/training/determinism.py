@@ -35,8 +35,11 @@ def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def pinned(threads: int, device: torch.device = CPU) -> Iterator[None]:
-    """The order of a sum, and so its last bits, depends on the thread count and on a GPU's choice of kernels."""
+def pinned(threads: int, device: torch.device = CPU, strict: bool = True) -> Iterator[None]:
+    """The order of a sum, and so its last bits, depends on the thread count and on a GPU's choice of kernels.
+
+    Attention keeps to one order only if `strict`, but then an operation that cannot keep to one raises.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
@@ -46,7 +49,7 @@ def pinned(threads: int, device: torch.device = CPU) -> Iterator[None]:
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.use_deterministic_algorithms(True, warn_only=not strict)
             undo.callback(setattr, deterministic, _FILL, getattr(deterministic, _FILL))
             setattr(deterministic, _FILL, False)
             undo.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))

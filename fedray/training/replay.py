@@ -20,6 +20,8 @@ class Replays:
     def __init__(self, device: torch.device) -> None:
         self.sightings = Counter[Hashable]()
         self.recordings: dict[Hashable, tuple[tuple[Tensor, ...], Callable[[], None]]] = {}
+        self.room = _MOST_RECORDINGS
+        """How many more may be made. None are after one has failed."""
         # Steps never overlap, so all recordings share their scratch memory.
         self.memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else Blocks()
 
@@ -36,21 +38,27 @@ class Replays:
                 if old is not new:
                     old.copy_(new)
             return play()
-        if len(self.recordings) < _MOST_RECORDINGS:
+        if self.room:
             self.sightings[key] += 1
-        if self.sightings[key] != _SIGHTINGS or len(self.recordings) == _MOST_RECORDINGS:
+        if not self.room or self.sightings[key] < _SIGHTINGS:
             return step(*inputs)
+        recorded = self._record(functools.partial(step, *inputs), reset)
+        if recorded:
+            self.recordings[key] = inputs, recorded
+        self.room = self.room - 1 if recorded else 0
+        return None
+
+    def _record(self, step: Callable[[], None], reset: Callable[[], None]) -> Callable[[], None] | None:
+        """Take the step. Returns what takes it again, if anything can."""
         if isinstance(self.memory, Blocks):
             with Tape(self.memory) as tape:
-                step(*inputs)
-            if tape.whole:
-                self.recordings[key] = inputs, tape.play
-            return None
+                step()
+            return tape.play if tape.whole else None
         reset()
-        if graph := _capture(functools.partial(step, *inputs), self.memory):
-            self.recordings[key] = inputs, graph.replay
+        graph = _capture(step, self.memory)
         reset()
-        return graph.replay() if graph else step(*inputs)
+        (graph.replay if graph else step)()
+        return graph.replay if graph else None
 
 
 def _capture(step: Callable[[], None], memory: tuple) -> torch.cuda.CUDAGraph | None:

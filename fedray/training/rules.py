@@ -13,7 +13,7 @@ from fedray.errors import RunError
 from fedray.kernels import images
 from fedray.kernels.convolution import Convolution, geometry
 from fedray.kernels.tails import Tail
-from fedray.training import norms
+from fedray.training import gpu_forms, norms
 from fedray.training.folding import POOLS, RELUS, Folding
 from fedray.training.products import LINEAR, MIN_WEIGHTS, Matrices, Plan, Product, plan_convolution
 
@@ -24,11 +24,15 @@ _SMALL_LAYER, _SMALL_PRODUCT = 100_000, 2_000_000
 def as_products(
     image: Tensor, weight_shape: tuple, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Plan | None:
-    if image.dim() != 4 or groups != 1 or isinstance(padding, str) or _each_axis(dilation, image) != (1, 1):
+    if not _is_usual(image, padding, dilation, groups):
         return None
     return plan_convolution(
         tuple(image.shape[2:]), tuple(weight_shape), _each_axis(stride, image), _each_axis(padding, image)
     )
+
+
+def _is_usual(image: Tensor, padding: Any, dilation: Any, groups: int) -> bool:
+    return image.dim() == 4 and groups == 1 and not isinstance(padding, str) and _each_axis(dilation, image) == (1, 1)
 
 
 def _each_axis(value: Any, image: Tensor) -> tuple:
@@ -66,6 +70,10 @@ def _convolution(
         places = geometry(input.shape, weight.shape, bias is not None, fold.clients, *steps)
         if places.valid and (bias is None or bias.shape == weight.shape[:1]):
             return Convolution.apply(input, weight, bias, places)
+    if input.is_cuda and fold.clients > 1 and _is_usual(input, padding, dilation, groups):
+        strides = _each_axis(stride, input)
+        if input.numel() * weight.shape[2:].numel() <= gpu_forms.MOST_PATCH_ENTRIES * strides[0] * strides[1]:
+            return gpu_forms.convolution(input, weight, bias, fold.clients, strides, _each_axis(padding, input))
     return func(input, weight, bias, stride, padding, dilation, groups * fold.clients)
 
 
@@ -114,6 +122,9 @@ def _max_pool(
     if tiles and fits and (tail or fold.takes_tail(input)):
         return (tail or Tail(images.packed(input))).pool(window)
     fold.pay()
+    if input.is_cuda and input.dim() == POOLS[func] == 5:
+        sizes = (_each_axis(value, input) for value in (stride or kernel_size, padding, dilation))
+        return gpu_forms.max_pool3d(input, window, *sizes, ceil_mode)  # type: ignore[call-arg,arg-type]
     return func(input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -125,12 +136,11 @@ def _view(fold: Folding, func: Callable, tensor: Tensor, *args: Any, **kwargs: A
         return tensor.reshape(*args, **kwargs)
 
 
-PLAIN_RULES: dict[Callable, Callable] = {functional.batch_norm: norms.batch_norm}
+PLAIN_RULES: dict[Callable, Callable] = {functional.batch_norm: norms.batch_norm, **dict.fromkeys(POOLS, _max_pool)}
 FOLDING_RULES: dict[Callable, Callable] = {
     **PLAIN_RULES,
     **dict.fromkeys((functional.conv1d, functional.conv2d, functional.conv3d), _convolution),
     **dict.fromkeys(RELUS, _relu),
-    **dict.fromkeys(POOLS, _max_pool),
     functional.linear: _linear,
     functional.group_norm: norms.group_norm,
     functional.layer_norm: norms.layer_norm,

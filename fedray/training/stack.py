@@ -225,7 +225,8 @@ class Stack:
                 bound.copy_(table[key].detach())
                 table[key] = bound
             if 1 in counts and key == "num_batches_tracked":
-                bound.view(-1).sub_(torch.tensor(counts, device=bound.device).eq(1).long()).clamp_(min=0)
+                singles = 1 if max(counts) == 1 else torch.tensor(counts, device=bound.device).eq(1).long()
+                bound.view(-1).sub_(singles).clamp_(min=0)
 
 
 def _folded(values: Tensor, slot: Slot) -> Tensor:

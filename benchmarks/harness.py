@@ -143,9 +143,7 @@ def peer_environment(scratch):
 
 
 def run_peer(name, job, scratch):
-    import torch
-
-    workers = torch.cuda.device_count() or CORES
+    workers = int(os.environ.get("PEER_WORKERS", CORES))
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={workers}"]
     command = [PEERS / "bin/python", *(torchrun if name == "pfl" else []), HERE / f"peer_{name}.py", job]
     timing = timed([command], scratch, peer_environment(scratch))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from fedray.models import catalogue
 from fedray.randomness import stream
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if 0 < torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 0)):
+    # pfl takes one worker a GPU, since NCCL allows no more. Through Gloo several can share one. It joins on import.
+    os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    join = torch.distributed.init_process_group
+    torch.distributed.init_process_group = lambda backend: join("gloo")
 
 
 @functools.cache

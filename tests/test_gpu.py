@@ -33,7 +33,7 @@ def test_volumes_pooled_in_two_passes_give_ties_to_the_same_voxel():
         options = (draw(2, 3, 3), draw(1, 2, 3), draw(0, 1, 3), draw(1, 2, 3), bool(draw(0, 1)))
         x = torch.randint(3, (draw(1, 3), draw(1, 4), *draw(5, 8, 3)))
         assert_same_function(
-            lambda x: gpu_forms.max_pool3d(x, *options), lambda x: functional.max_pool3d(x, *options), x
+            lambda x: gpu_forms.max_pool3d(x, options[:4], options[4]), lambda x: functional.max_pool3d(x, *options), x
         )
 
     for seed in range(60):

@@ -1,5 +1,8 @@
 """Layers that a GPU runs in another form than PyTorch's, which is slow on a stack or does not repeat its bits."""
 
+import functools
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,10 +22,13 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, st
     return (out if bias is None else out + bias.to(out.dtype)).movedim(-1, 1)
 
 
-def max_pool3d(x: Tensor, window: tuple, stride: tuple, padding: tuple, dilation: tuple, ceil_mode: bool) -> Tensor:
-    """Within each slice, and then across them. PyTorch's own adds the errors of overlapping windows in any order."""
-    sizes = (window, stride, padding, dilation)
-    planes = functional.max_pool2d(x.flatten(1, 2), *(size[1:] for size in sizes), ceil_mode)  # type: ignore[call-arg]
+def max_pool3d(x: Tensor, sizes: Sequence[Sequence[int]], ceil_mode: bool) -> Tensor:
+    """Within each slice, and then across them. PyTorch's own adds the errors of overlapping windows in any order.
+
+    `sizes` are the window, the stride, the padding and the dilation.
+    """
+    pool = functools.partial(functional.max_pool2d, ceil_mode=ceil_mode)
+    planes = pool(x.flatten(1, 2), *(size[1:] for size in sizes))
     across = ((size[0], unit) for size, unit in zip(sizes, (1, 1, 0, 1)))
-    out = functional.max_pool2d(planes.reshape(*x.shape[:3], -1), *across, ceil_mode)  # type: ignore[call-arg]
+    out = pool(planes.reshape(*x.shape[:3], -1), *across)
     return out.unflatten(3, planes.shape[2:])

@@ -123,8 +123,8 @@ def _max_pool(
         return (tail or Tail(images.packed(input))).pool(window)
     fold.pay()
     if input.is_cuda and input.dim() == POOLS[func] == 5:
-        sizes = (_each_axis(value, input) for value in (stride or kernel_size, padding, dilation))
-        return gpu_forms.max_pool3d(input, window, *sizes, ceil_mode)  # type: ignore[call-arg,arg-type]
+        sizes = [_each_axis(value, input) for value in (kernel_size, stride or kernel_size, padding, dilation)]
+        return gpu_forms.max_pool3d(input, sizes, ceil_mode)
     return func(input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -136,7 +136,8 @@ def _view(fold: Folding, func: Callable, tensor: Tensor, *args: Any, **kwargs: A
         return tensor.reshape(*args, **kwargs)
 
 
-PLAIN_RULES: dict[Callable, Callable] = {functional.batch_norm: norms.batch_norm, **dict.fromkeys(POOLS, _max_pool)}
+PLAIN_RULES: dict[Callable, Callable] = dict.fromkeys(POOLS, _max_pool)
+PLAIN_RULES[functional.batch_norm] = norms.batch_norm
 FOLDING_RULES: dict[Callable, Callable] = {
     **PLAIN_RULES,
     **dict.fromkeys((functional.conv1d, functional.conv2d, functional.conv3d), _convolution),

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     """Whether a cohort is always split, for two actors. On a GPU half a stack takes as long as the whole."""
 
 
-STACK_LIMITS = {"cpu": Limits(1_700_000, 5_000_000, 25, 2**21, True), "cuda": Limits(2**24, 2**27, 256, 2**24, False)}
+STACK_LIMITS = {"cpu": Limits(800_000, 5_000_000, 25, 2**21, True), "cuda": Limits(2**24, 2**27, 256, 2**24, False)}
 _CHEAP_TO_SEND = 1_000_000
 
 

@@ -13,6 +13,7 @@ from fedray.kernels.convolution import Convolution, fold, geometry
 from fedray.kernels.matrices import add_product
 from fedray.kernels.normalisation import Statistics, by_channel, by_sample
 from fedray.kernels.tails import Tail
+from fedray.kernels.taps import Taps
 
 pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="the kernels are for x86")
 CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -79,6 +80,24 @@ def test_convolutions(pooled):
         assert_same_function(found, wanted, *inputs)
 
     for seed in range(80):
+        check(drawing(seed))
+
+
+def test_convolutions_tap_by_tap():
+    def check(draw):
+        clients, channels, outputs, kernel = draw(1, 3), draw(1, 40), draw(1, 40), draw(1, 3, 2)
+        steps = draw(1, 2, 2), draw(1, 2, 2)
+        x = images.packed(torch.randn(draw(1, 70), clients * channels, *draw(1, 8, 2)))
+        weight, bias = images.packed(torch.randn(clients * outputs, channels, *kernel)), torch.randn(clients * outputs)
+        taps, leaves = Taps(x.shape, (outputs, channels, *kernel), None, *steps), [x.double(), weight.double()]
+        out = functional.conv2d(*(leaf.requires_grad_() for leaf in leaves), bias.double(), *steps, groups=clients)
+        errors, change = images.packed(torch.randn(out.shape)), torch.zeros_like(weight)
+        taps.add_gradient(change, x, errors)
+        found = taps.convolve(x, weight, bias), taps.spread(errors, weight), change
+        for got, expected in zip(found, (out, *torch.autograd.grad(out, leaves, errors.double()))):
+            assert (got - expected).norm() <= 1e-5 * expected.norm()
+
+    for seed in range(60):
         check(drawing(seed))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedray.kernels.simd import LANES, at, entry, full, fused, helper, kernel, load, store, zeros
+from fedray.kernels.simd import LANES, at, entry, full, fused, helper, kernel, load, store, transpose, zeros
 
 # A tile of 8 rows stays in registers: AVX-512 has enough of them for two vectors a row.
 _ROWS, _WIDE = 8, 32 if LANES == 16 else LANES
@@ -56,13 +56,12 @@ def multiply(
     adding: bool,
 ) -> None:
     """Set a grid to `left @ right`, or add that to it."""
-    depth = len(left_columns)
-    if _cost(out_columns, out_rows, left_rows, depth) < _cost(out_rows, out_columns, right_columns, depth):
+    if _cost(out_columns, out_rows, left_rows, left_columns) < _cost(out_rows, out_columns, right_columns, right_rows):
         out_rows, out_columns, left, right = out_columns, out_rows, right, left
         left_stack, right_stack = right_stack, left_stack
         left_rows, left_columns, right_rows, right_columns = right_columns, right_rows, left_columns, left_rows
-    height, width = len(out_rows), len(out_columns)
-    in_a_row, packs_rows = _consecutive(out_columns), _consecutive(right_columns)
+    height, width, depth = len(out_rows), len(out_columns), len(left_columns)
+    in_a_row, packs_rows, turns = _consecutive(out_columns), _consecutive(right_columns), _consecutive(right_rows)
     size = min(depth, _DEPTH) * -(-min(width, _BREADTH) // LANES) * LANES
     # Clients' channels share cache lines, so their matrices take turns on each band of rows.
     together = min(len(out_stack), max(1, _PACKED // size))
@@ -77,7 +76,9 @@ def multiply(
                 steps, keep = min(_DEPTH, depth - step), adding or step > 0
                 part = (right_rows.ctypes.data + 8 * step, steps, right_columns.ctypes.data + 8 * first, columns)
                 for matrix in matrices:
-                    _pack(packed + 4 * size * (matrix - group), right + 4 * right_stack[matrix], part, packs_rows)
+                    _pack(
+                        packed + 4 * size * (matrix - group), right + 4 * right_stack[matrix], part, packs_rows, turns
+                    )
                 for row in range(0, height, _BAND):
                     starts, places = left_rows.ctypes.data + 8 * row, out_rows.ctypes.data + 8 * row
                     for matrix in matrices:
@@ -100,18 +101,28 @@ def _consecutive(table: np.ndarray) -> bool:
 
 
 @helper
-def _cost(rows: np.ndarray, columns: np.ndarray, packed: np.ndarray, depth: int) -> float:
+def _cost(rows: np.ndarray, columns: np.ndarray, packed: np.ndarray, inner: np.ndarray) -> float:
     """Rough cycles with the vectors along `columns`. Entries that are not neighbours move one at a time."""
+    depth = len(inner)
     products = -(-len(rows) // _ROWS) * _ROWS * -(-len(columns) // LANES) * depth / 2
-    moves = depth * (1 / LANES if _consecutive(packed) else 1.5)
+    moves = depth * (1 / LANES if _consecutive(packed) else 0.4 if depth >= LANES and _consecutive(inner) else 1.5)
     return products + len(columns) * (moves + len(rows) * -(-depth // _DEPTH) * (0 if _consecutive(columns) else 2))
 
 
 @helper
-def _pack(packed: int, source: int, part: tuple, in_a_row: bool) -> None:
-    """Copy part of a matrix into panels as wide as the tiles, filled up with zeros."""
-    (rows, height, columns, width), zero = part, zeros(LANES)
-    for first in range(0, height, _ROWS):
+def _pack(packed: int, source: int, part: tuple, in_a_row: bool, turns: bool) -> None:
+    """Copy part of a matrix into panels as wide as the tiles, filled up with numbers that reach no result."""
+    (rows, height, columns, width), zero, done = part, zeros(LANES), 0
+    if not in_a_row and height >= LANES and turns:
+        done = height
+        for column in range(0, width, LANES):
+            panel = column // _WIDE * _WIDE
+            breadth = _WIDE if width - panel > LANES else LANES
+            for first in range(0, height, LANES):
+                row = min(first, height - LANES)
+                place = at(packed, height * panel + row * breadth + column - panel)
+                transpose(place, breadth, at(source, entry(rows, row)), columns + 8 * column, width - column)
+    for first in range(done, height, _ROWS):
         for column in range(0, width, LANES):
             panel, real = column // _WIDE * _WIDE, min(LANES, width - column)
             breadth = _WIDE if width - panel > LANES else LANES

@@ -124,6 +124,26 @@ def store(typing: Any, pointer: Any, values: Any, count: Any) -> Any:
 
 
 @intrinsic
+def transpose(typing: Any, target: Any, stride: Any, source: Any, table: Any, count: Any) -> Any:
+    """Turn a square of `LANES`. Its rows lie where a table says, the last of `count` standing in for any more."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        (target, stride, source, table, count), half, rows = args, LANES // 2, []
+        number, vector = count.type, ir.VectorType(ir.FloatType(), LANES).as_pointer()
+        for row in map(number, range(LANES)):
+            index = builder.select(builder.icmp_signed("<", row, count), row, builder.sub(count, number(1)))
+            offset = builder.load(builder.gep(builder.inttoptr(table, number.as_pointer()), [index]))
+            rows.append(builder.load(builder.bitcast(builder.gep(source, [offset]), vector), align=4))
+        zips = [ir.VectorType(_INT, LANES)([i + j // 2 + j % 2 * LANES for j in range(LANES)]) for i in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [builder.shuffle_vector(a, b, order) for a, b in zip(rows[:half], rows[half:]) for order in zips]
+        for row, values in enumerate(rows):
+            builder.store(values, builder.bitcast(builder.gep(target, [builder.mul(stride, number(row))]), vector), 4)
+
+    return types.none(target, types.intp, source, types.intp, types.intp), emit
+
+
+@intrinsic
 def where_above(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) -> Any:
     """NaN counts as above everything, as it does in PyTorch's maximum."""
 

@@ -14,6 +14,7 @@ from fedray import kernels
 from fedray.errors import RunError
 from fedray.kernels import images
 from fedray.kernels.matrices import add_product
+from fedray.kernels.taps import Taps
 from fedray.models.layout import Window
 
 MAX_PIECES = 10
@@ -35,6 +36,12 @@ class Plan(NamedTuple):
     size: tuple[int, ...] = ()
     """The output's height and width; empty for a linear layer."""
     window: Window | None = None
+
+    def add_gradient(self, target: Tensor, inputs: Tensor, errors: Tensor) -> None:
+        """`errors` are pixels × clients × samples × outputs."""
+        matrices, pixels = target.view(len(target), errors.shape[-1], -1), errors.mT.unbind()
+        for piece in self.pieces:
+            accumulate(_part(matrices, piece.weights), pixels[piece.pixel], _part(inputs, piece.inputs))
 
 
 LINEAR = Plan((Piece(slice(None), slice(None), 0, True),))
@@ -80,27 +87,29 @@ def accumulate(out: Tensor, left: Tensor, right: Tensor, adding: bool = True) ->
         out.baddbmm_(left, right, beta=adding)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    accumulate(out := left.new_empty(*left.shape[:2], right.shape[2]), left, right, adding=False)
+    return out
+
+
 @dataclass
 class Gradient:
     """One tensor's gradient for a stack of clients: a dense part, and products that are not yet multiplied out."""
 
     dense: Tensor | None = None
-    factors: list[tuple[Plan, Tensor, Tensor]] = field(default_factory=list)
-    """Each product's plan, its inputs, and its errors as pixels × clients × samples × outputs."""
+    factors: list[tuple[Plan | Taps, Tensor, Tensor]] = field(default_factory=list)
+    """Each product's plan, its inputs and its errors."""
 
     def add_to(self, target: Tensor, scale: Tensor | None = None) -> Tensor:
         """`target += scale * gradient`, where `target` is clients × entries."""
         if self.dense is not None:
             target.add_(self.dense) if scale is None else target.addcmul_(self.dense, scale)
         for plan, inputs, errors in self.factors:
-            matrices = target.view(len(target), errors.shape[-1], -1)
-            pixels = (errors if scale is None else errors * scale).mT.unbind()
-            for piece in plan.pieces:
-                accumulate(_part(matrices, piece.weights), pixels[piece.pixel], _part(inputs, piece.inputs))
+            plan.add_gradient(target, inputs, errors if scale is None else errors * scale)
         return target
 
     def value(self, like: Tensor) -> Tensor:
-        return self.dense if self.dense is not None and not self.factors else self.add_to(torch.zeros_like(like))
+        return self.dense if self.dense is not None and not self.factors else self.add_to(like.new_zeros(like.shape))
 
 
 class Deferred:
@@ -140,9 +149,7 @@ class Deferred:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Of the clients' changes, as one product."""
         inputs, errors = self.factors(len(weights))
-        out = inputs.new_empty(1, errors.shape[2], inputs.shape[2])
-        accumulate(out, (errors * weights[:, None, None]).flatten(0, 1).mT[None], inputs.flatten(0, 1)[None], False)
-        return out.view(-1)
+        return _product((errors * weights[:, None, None]).flatten(0, 1).mT[None], inputs.flatten(0, 1)[None]).view(-1)
 
 
 @dataclass
@@ -184,7 +191,7 @@ class Product(torch.autograd.Function):
             accumulate(pixels[piece.pixel], *factors, adding=bias is not None or not piece.first)
         if matrices.deferred and matrices.deferred.used:
             past_inputs, past_errors = matrices.deferred.factors(clients)
-            accumulate(pixels[0], inputs @ past_inputs.mT, past_errors)
+            accumulate(pixels[0], _product(inputs, past_inputs.mT), past_errors)
         ctx.save_for_backward(inputs if matrices.gradient else None)
         ctx.state = matrices, plan, inputs.shape, x.shape
         return out
@@ -211,5 +218,23 @@ class Product(torch.autograd.Function):
         accumulate(by_client, errors[0], matrices.values, adding=False)
         if matrices.deferred and matrices.deferred.used:
             past_inputs, past_errors = matrices.deferred.factors(clients)
-            accumulate(by_client, errors[0] @ past_errors.mT, past_inputs)
+            accumulate(by_client, _product(errors[0], past_errors.mT), past_inputs)
         return back, None, bias, None, None
+
+
+class TapProducts(torch.autograd.Function):
+    """The same for a convolution that the kernels run tap by tap."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matrices: Matrices, taps: Taps) -> Tensor:
+        ctx.save_for_backward(inputs := images.packed(x.detach()))
+        ctx.state = matrices, taps
+        return taps.convolve(inputs, matrices.values, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        kernels.first_order()
+        (matrices, taps), errors = ctx.state, images.packed(grads[0])
+        matrices.gradient.factors.append((taps, ctx.saved_tensors[0], errors))
+        back = taps.spread(errors, matrices.values) if ctx.needs_input_grad[0] else None
+        return back, None, errors.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None, None, None

@@ -1,5 +1,6 @@
 """What stands in for each PyTorch function while clients are folded."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,10 @@ from fedray.errors import RunError
 from fedray.kernels import images
 from fedray.kernels.convolution import Convolution, geometry
 from fedray.kernels.tails import Tail
+from fedray.kernels.taps import MOST_PIXELS, taps
 from fedray.training import gpu_forms, norms
-from fedray.training.folding import POOLS, RELUS, Folding
-from fedray.training.products import LINEAR, MIN_WEIGHTS, Matrices, Plan, Product, plan_convolution
+from fedray.training.folding import POOLS, RELUS, Folding, Leaf
+from fedray.training.products import LINEAR, MIN_WEIGHTS, Matrices, Plan, Product, TapProducts, plan_convolution
 
 _SMALL_LAYER, _SMALL_PRODUCT = 100_000, 2_000_000
 """Below this many weights and multiplications, one client's linear layer is quicker left to PyTorch."""
@@ -52,11 +54,16 @@ def _convolution(
     groups: int = 1,
 ) -> Tensor:
     leaf = fold.leaves.get(id(weight))
-    if leaf is not None and leaf.slot.window:
-        plan = as_products(input, leaf.slot.shape, stride, padding, dilation, groups)
-        if plan is None or plan.window != leaf.slot.window:
-            raise RunError(f"{leaf.slot.name} got an image of another size than in the first batch. Use one size.")
-        return Product.apply(input, weight, bias, leaf.matrices(), plan)
+    if leaf is not None and leaf.slot.channels_last:
+        slot, plan = leaf.slot, as_products(input, leaf.slot.shape, stride, padding, dilation, groups)
+        if slot.window and (plan is None or plan.window != slot.window):
+            raise RunError(f"{slot.name} got an image of another size than in the first batch. Use one size.")
+        if fold.compiled and _is_usual(input, padding, dilation, groups) and _suits_taps(input, leaf, bias):
+            by_tap = taps(input.shape, slot.shape, slot.window, _each_axis(stride, input), _each_axis(padding, input))
+            if by_tap.valid:
+                return TapProducts.apply(input, weight, bias, leaf.matrices(), by_tap)
+        if slot.window:
+            return Product.apply(input, weight, bias, leaf.matrices(), plan)
     if _is_frozen(weight, input):
         plan = as_products(input, weight.shape, stride, padding, dilation, groups)
         if plan is not None and plan.window:
@@ -75,6 +82,12 @@ def _convolution(
         if input.numel() * weight.shape[2:].numel() <= gpu_forms.MOST_PATCH_ENTRIES * strides[0] * strides[1]:
             return gpu_forms.convolution(input, weight, bias, fold.clients, strides, _each_axis(padding, input))
     return func(input, weight, bias, stride, padding, dilation, groups * fold.clients)
+
+
+def _suits_taps(image: Tensor, leaf: Leaf, bias: Tensor | None) -> bool:
+    fits = image.shape[1] == len(leaf.values) * leaf.slot.shape[1] and len(leaf.slot.shape) == 4
+    wide = math.prod(leaf.slot.shape) >= MIN_WEIGHTS and image.shape[2:].numel() <= MOST_PIXELS
+    return fits and wide and kernels.suit(image, leaf.values, bias)
 
 
 def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

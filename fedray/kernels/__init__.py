@@ -11,6 +11,11 @@ listener = ContextVar[Callable[[Callable, tuple], None] | None]("listener", defa
 """Is told of each kernel that runs, and of its arguments, since PyTorch sees neither."""
 
 
+def addresses(args: tuple) -> list:
+    """A kernel gets a tensor as the address of its first entry, and None as 0."""
+    return [0 if arg is None else arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+
+
 def first_order() -> None:
     """For a backward pass that autograd cannot see into. The probe then runs the model in a plainer form."""
     if torch.is_grad_enabled():

@@ -12,9 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
-from torch import Tensor
 
-from fedray.kernels import listener
+from fedray.kernels import addresses, listener
 
 # From Numba's own target, since that is what its cache is keyed by.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -24,13 +23,13 @@ _INT = ir.IntType(32)
 
 
 def kernel(function: Callable) -> Callable[..., None]:
-    """Compile a function that returns nothing. It gets a tensor as the address of its first entry, and None as 0."""
+    """Compile a function that returns nothing."""
     compiled = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
 
     def run(*args: Any) -> None:
         if listen := listener.get():
             listen(compiled, args)
-        compiled(*[0 if arg is None else arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
+        compiled(*addresses(args))
 
     return run
 

@@ -16,7 +16,7 @@ from fedray.models.packing import pack
 from fedray.randomness import stream
 from fedray.training.determinism import CPU, seeded
 from fedray.training.stack import Network, copy_of, named_tensors
-from fedray.training.tape import Blocks, Tape
+from fedray.training.tape import Scratch, Tape
 
 _SAMPLES = 3
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
@@ -55,7 +55,7 @@ def replays_alike(
                 run()
 
         try:
-            tape = Tape(Blocks())
+            tape = Tape(Scratch())
             outcome(run, 0)  # A model may fill caches in its first pass.
             outcome(record, 1)
             return tape.whole and all(map(torch.equal, outcome(tape.play, 2), outcome(run, 2)))

@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from fedray.training.tape import Blocks, Tape
+from fedray.training.tape import Scratch, Tape
 
-_SIGHTINGS, _MOST_RECORDINGS = 4, 96
+_SIGHTINGS, _MOST_RECORDINGS = 6, 96
 
 
 class Replays:
@@ -23,7 +23,7 @@ class Replays:
         self.room = _MOST_RECORDINGS
         """How many more may be made. None are after one has failed."""
         # Steps never overlap, so all recordings share their scratch memory.
-        self.memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else Blocks()
+        self.memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else Scratch()
 
     def run(
         self, key: Hashable, step: Callable[..., None], inputs: tuple[Tensor, ...], reset: Callable[[], None]
@@ -50,7 +50,7 @@ class Replays:
 
     def _record(self, step: Callable[[], None], reset: Callable[[], None]) -> Callable[[], None] | None:
         """Take the step. Returns what takes it again, if anything can."""
-        if isinstance(self.memory, Blocks):
+        if isinstance(self.memory, Scratch):
             with Tape(self.memory) as tape:
                 step()
             return tape.play if tape.whole else None

@@ -5,8 +5,8 @@ Playing a tape skips the model's Python, autograd, views and allocation, which a
 
 import functools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,26 +23,39 @@ _COPIES = {_aten.clone, _aten._to_copy}
 _MOVING = {_aten.lift_fresh, _aten.resize_, _aten.resize_as_, _aten.set_}
 """These bring in memory from Python, or move a tensor to other memory."""
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_LINE = 64
 
 
-class Blocks(defaultdict[int, list[torch.UntypedStorage]]):
-    """Scratch memory, by the power of two that its length is."""
+@dataclass
+class Scratch:
+    """Memory that tapes share. One that needs more puts a larger block here, and earlier tapes keep the old."""
 
-    def __init__(self) -> None:
-        super().__init__(list)
+    block: torch.UntypedStorage = field(default_factory=torch.UntypedStorage)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a tensor lies when the tape plays."""
+
+    storage: torch.UntypedStorage | None
+    """None for the scratch memory."""
+    offset: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
 
 
 class Tape(TorchDispatchMode):
-    """Watches a step, which runs as it always does. Each tensor that the step makes gets a block while it lives."""
+    """Watches a step, which runs as it always does. Each tensor that the step makes gets a place while it lives."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         super().__init__()
-        self.blocks, self.free = blocks, defaultdict(list, {power: list(some) for power, some in blocks.items()})
-        self.places: dict[int, torch.UntypedStorage] = {}
-        self.calls: list[Callable[[], Any]] = []
-        self.kept: list[torch.UntypedStorage] = []
+        self.scratch, self.needed = scratch, 0
+        self.live: dict[int, tuple[int, int]] = {}
+        """The span of scratch memory of each storage."""
+        self.seen: list[tuple] = []
         self.whole = True
-        """False if the step did something that playing the calls would not repeat."""
+        """False if the step did something that playing the tape would not repeat."""
 
     def play(self) -> None:
         with torch.inference_mode():
@@ -50,12 +63,16 @@ class Tape(TorchDispatchMode):
                 call()
 
     def __enter__(self) -> "Tape":
-        self.token = kernels.listener.set(self._kernel)
+        self.token = kernels.listener.set(lambda kernel, args: self._note(kernel, args, {}, []))
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
         kernels.listener.reset(self.token)
         super().__exit__(*details)
+        if self.needed > len(self.scratch.block):
+            self.scratch.block = torch.UntypedStorage(2 * self.needed)
+        self.block = self.scratch.block
+        self.calls = [_bound(op, *tree_map_only(_Place, self._tensor, rest)) for op, *rest in self.seen]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -72,39 +89,39 @@ class Tape(TorchDispatchMode):
         old = {id(tensor.untyped_storage()) for tensor in given}
         made = [t for t in results if isinstance(t, Tensor) and id(t.untyped_storage()) not in old]
         for tensor in made:
-            self._place(tensor.untyped_storage())
+            self._allot(tensor.untyped_storage())
         writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
         if writes or (made and op.overloadpacket not in _UNWRITTEN):
-            self.calls.append(_bound(op, *tree_map_only(Tensor, self._twin, (args, kwargs, results if made else []))))
+            self._note(op, args, kwargs, results if made else [])
         return result
 
-    def _kernel(self, kernel: Callable, args: tuple) -> None:
-        def address(tensor: Tensor) -> int:
-            self.kept.append(storage := self._storage(tensor))
-            return storage.data_ptr() + int(tensor.storage_offset()) * tensor.element_size()
+    def _allot(self, storage: torch.UntypedStorage) -> None:
+        """Take the first gap that fits. Memory that was used a moment ago is still in the cache."""
+        start, length = 0, -(-len(storage) // _LINE) * _LINE
+        for low, high in sorted(self.live.values()):
+            if low - start >= length:
+                break
+            start = high
+        self.live[id(storage)], self.needed = (start, start + length), max(self.needed, start + length)
+        weakref.finalize(storage, self.live.pop, id(storage), None).atexit = False
 
-        numbers = [0 if arg is None else address(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        self.calls.append(functools.partial(kernel, *numbers))
+    def _note(self, op: Callable, *arguments: Any) -> None:
+        self.seen.append((op, *tree_map_only(Tensor, self._place, arguments)))
 
-    def _place(self, storage: torch.UntypedStorage) -> None:
-        power, key = storage.nbytes().bit_length(), id(storage)
-        if not self.free[power]:
-            self.free[power].append(torch.UntypedStorage(2**power))
-            self.blocks[power].append(self.free[power][0])
-        self.places[key], places, free = self.free[power].pop(), self.places, self.free[power]
-        weakref.finalize(storage, lambda: free.append(places.pop(key))).atexit = False
+    def _place(self, tensor: Tensor) -> _Place:
+        span = self.live.get(id(storage := tensor.untyped_storage()))
+        offset = int(tensor.storage_offset()) + (span[0] // tensor.element_size() if span else 0)
+        return _Place(None if span else storage, offset, tensor.dtype, tensor.shape, tensor.stride())
 
-    def _storage(self, tensor: Tensor) -> torch.UntypedStorage:
-        return self.places.get(id(storage := tensor.untyped_storage()), storage)
-
-    def _twin(self, tensor: Tensor) -> Tensor:
-        """The tensor that stands for this one when the tape plays."""
-        twin = torch.empty(0, dtype=tensor.dtype)
-        return twin.set_(self._storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())
+    def _tensor(self, place: _Place) -> Tensor:
+        storage = self.block if place.storage is None else place.storage
+        return torch.empty(0, dtype=place.dtype).set_(storage, place.offset, place.shape, place.strides)
 
 
 def _bound(op: Any, args: tuple, kwargs: dict, outs: list) -> Callable[[], Any]:
     """A call that leaves the operation's results in `outs`."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return functools.partial(op, *kernels.addresses(args))
     if not outs:
         return functools.partial(op._op, *args, **kwargs)
     if op.overloadpacket in _ZEROS:

@@ -14,6 +14,7 @@ from fedray.kernels.matrices import add_product
 from fedray.kernels.normalisation import Statistics, by_channel, by_sample
 from fedray.kernels.tails import Tail
 from fedray.kernels.taps import Taps
+from fedray.kernels.winograd import Winograd
 
 pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="the kernels are for x86")
 CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -80,6 +81,21 @@ def test_convolutions(pooled):
         assert_same_function(found, wanted, *inputs)
 
     for seed in range(80):
+        check(drawing(seed))
+
+
+def test_winograds_convolutions():
+    def check(draw):
+        clients, channels, outputs, padding = draw(1, 3), draw(1, 50), draw(1, 50), tuple(draw(0, 2, 2))
+        inputs = [torch.randn(draw(1, 9), clients * channels, *draw(3, 17, 2))]
+        inputs += [torch.randn(clients * outputs, channels, 3, 3), torch.randn(clients * outputs)][: draw(1, 2)]
+        assert_same_function(
+            lambda x, weight, bias=None: Winograd.apply(x, weight, bias, clients, padding),
+            lambda x, weight, bias=None: functional.conv2d(x, weight, bias, 1, padding, 1, clients),
+            *inputs,
+        )
+
+    for seed in range(40):
         check(drawing(seed))
 
 

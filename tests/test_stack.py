@@ -31,6 +31,7 @@ MODELS = {
     "mlp": (lambda: catalogue.mlp(3, 3, (8, 8)), (8, 8), True),
     "lenet": (lambda: catalogue.lenet(3, 3), (28, 28), True),
     "cnn": (lambda: catalogue.cnn(3, 3, (8, 8)), (8, 8), True),
+    "larger cnn": (lambda: catalogue.cnn(3, 3, (14, 14)), (14, 14), True),
     "volumes": (lambda: catalogue.cnn(3, 3, (6, 6, 6)), (6, 6, 6), True),
     "tiny images": (lambda: sample_models.tiny_images(3, 3), (8, 8), True),
     "functional": (lambda: sample_models.Functional(3, 3), (8, 8), True),

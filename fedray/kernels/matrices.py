@@ -82,10 +82,10 @@ def multiply(
                 for row in range(0, height, _BAND):
                     starts, places = left_rows.ctypes.data + 8 * row, out_rows.ctypes.data + 8 * row
                     for matrix in matrices:
-                        _band(
+                        band(
                             (left + 4 * left_stack[matrix], starts, left_columns.ctypes.data + 8 * step),
                             (out + 4 * out_stack[matrix], places, out_columns.ctypes.data + 8 * first),
-                            packed + 4 * size * (matrix - group),
+                            (packed + 4 * size * (matrix - group), 0),
                             (min(_BAND, height - row), steps, columns),
                             (keep, aside),
                         )
@@ -137,17 +137,21 @@ def _pack(packed: int, source: int, part: tuple, in_a_row: bool, turns: bool) ->
 
 
 @helper
-def _band(left: tuple, out: tuple, packed: int, sizes: tuple, how: tuple) -> None:
-    """Some rows times the packed panels. `left` and `out` are an address, and those of two tables."""
-    height, steps, width = sizes
+def band(left: tuple, out: tuple, right: tuple, sizes: tuple, how: tuple) -> None:
+    """Some rows times a matrix. `left` and `out` are an address, and those of two tables.
+
+    `right` is an address and the step between rows, which are whole vectors; or 0 for packed panels.
+    """
+    (height, steps, width), (packed, stride) = sizes, right
     for row in range(0, height, _ROWS):
         for column in range(0, width, _WIDE):
             reads, writes = (left[0], left[1] + 8 * row, left[2]), (out[0], out[1] + 8 * row, out[2] + 8 * column)
-            panel, tile = packed + 4 * steps * column, (min(_ROWS, height - row), steps, min(_WIDE, width - column))
+            panel = packed + 4 * column * (1 if stride else steps)
+            tile = (min(_ROWS, height - row), steps, min(_WIDE, width - column))
             if width - column > LANES:
-                _tile(zeros(_WIDE), _WIDE, reads, writes, panel, tile, how)
+                _tile(zeros(_WIDE), stride or _WIDE, reads, writes, panel, tile, how)
             else:
-                _tile(zeros(LANES), LANES, reads, writes, panel, tile, how)
+                _tile(zeros(LANES), stride or LANES, reads, writes, panel, tile, how)
 
 
 @helper

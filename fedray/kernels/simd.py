@@ -18,7 +18,8 @@ from fedray.kernels import addresses, listener
 # From Numba's own target, since that is what its cache is keyed by.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
-helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+_INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+routine, helper = numba.njit(**_INNER), numba.njit(**_INNER, forceinline=True)
 _INT = ir.IntType(32)
 
 
@@ -94,32 +95,33 @@ def full(typing: Any, like: Any, value: Any) -> Any:
     return like(like, types.float32), lambda context, builder, _, args: _repeat(builder, args[1], like.width)
 
 
+def emit_load(builder: Any, rest: Any, pointer: Any, count: Any) -> Any:
+    width, place = rest.type.count, builder.bitcast(pointer, rest.type.as_pointer())
+    mask = _first(builder, count, width)
+    return _call(builder, f"llvm.masked.load.v{width}f32.p0", rest.type, place, _INT(4), mask, rest)
+
+
+def emit_store(builder: Any, pointer: Any, values: Any, count: Any) -> None:
+    width, place = values.type.count, builder.bitcast(pointer, values.type.as_pointer())
+    # A masked store is slow on some processors, even with every lane set.
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(width))) as (whole, part):
+        with whole:
+            builder.store(values, place, align=4)
+        with part:
+            mask = _first(builder, count, width)
+            _call(builder, f"llvm.masked.store.v{width}f32.p0", ir.VoidType(), values, place, _INT(4), mask)
+
+
 @intrinsic
 def load(typing: Any, like: Any, pointer: Any, count: Any) -> Any:
     """The first `count` lanes from memory, and the rest from `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rest, mask = args[0], _first(builder, args[2], like.width)
-        place = builder.bitcast(args[1], rest.type.as_pointer())
-        return _call(builder, f"llvm.masked.load.v{like.width}f32.p0", rest.type, place, _INT(4), mask, rest)
-
-    return like(like, pointer, types.intp), emit
+    return like(like, pointer, types.intp), lambda context, builder, _, args: emit_load(builder, *args)
 
 
 @intrinsic
 def store(typing: Any, pointer: Any, values: Any, count: Any) -> Any:
     """Write the first `count` lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        place, mask = builder.bitcast(args[0], args[1].type.as_pointer()), _first(builder, args[2], values.width)
-        # A masked store is slow on some processors, even with every lane set.
-        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(values.width))) as (whole, part):
-            with whole:
-                builder.store(args[1], place, align=4)
-            with part:
-                _call(builder, f"llvm.masked.store.v{values.width}f32.p0", ir.VoidType(), args[1], place, _INT(4), mask)
-
-    return types.none(pointer, values, types.intp), emit
+    return types.none(pointer, values, types.intp), lambda context, builder, _, args: emit_store(builder, *args)
 
 
 @intrinsic

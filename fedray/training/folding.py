@@ -25,6 +25,16 @@ POOLS = {functional.max_pool2d: 4, functional.max_pool3d: 5}
 """With the dimensions of their inputs. The rules of these and of ReLUs settle promises themselves."""
 
 
+def each_axis(value: Any, image: Tensor) -> tuple:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * (image.dim() - 2) if len(values) == 1 else values
+
+
+def is_frozen(weight: Tensor, input: Tensor) -> bool:
+    """A stack puts plain tensors in place of the parameters that train, so those that remain are frozen."""
+    return isinstance(weight, torch.nn.Parameter) and not torch.is_autocast_enabled(input.device.type)
+
+
 @dataclass
 class Leaf:
     """A trainable tensor as the module sees it, and where its gradient collects."""

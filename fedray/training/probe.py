@@ -19,13 +19,12 @@ from fedray.grouping import STACK_LIMITS
 from fedray.models.layout import Layout, Slot, Window
 from fedray.models.packing import pack
 from fedray.randomness import stream
+from fedray.training.convolutions import Layer
 from fedray.training.determinism import CPU, seeded
 from fedray.training.rehearsal import replays_alike
-from fedray.training.rules import as_products
 from fedray.training.stack import Mode, Network, copy_of, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
-_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
 def plain_layout(module: nn.Module, frozen_statistics: bool) -> Layout:
@@ -95,10 +94,11 @@ class _Watch(TorchFunctionMode):
         if func in _DROPOUTS:
             return args[0]
         result = func(*args, **(kwargs or {}))
-        call = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **dict(zip(_ARGUMENTS, args)), **(kwargs or {})}
+        call = {**dict(zip(("input", "weight"), args)), **(kwargs or {})}
         use: Window | str = "other"
         if func in (functional.conv2d, functional.conv3d):
-            plan = as_products(call["input"], call["weight"].shape, *(call[name] for name in _ARGUMENTS[3:]))
+            layer = Layer.of(*args, **(kwargs or {}))
+            plan = layer.plan(layer.weight.shape) if layer else None
             use = (plan and plan.window) or "convolution"
         elif func is functional.linear and call["input"].shape[:-1] == (self.samples,):
             use = "linear"

@@ -51,7 +51,7 @@ def plain_scoring():
 
 
 def methods(workloads, repeats):
-    devices, resnet = {**workloads["devices-cnn"], "rounds": 8}, {**workloads["silos-resnet"], "rounds": 5}
+    devices, resnet = {**workloads["devices-cnn"], "rounds": 12}, {**workloads["silos-resnet"], "rounds": 8}
     stateful = {"top-Q": {"compression": "topq"}, "SCAFFOLD": {"algorithm": "scaffold"}}
     with fedray.warm():
         scoring = a_round({**resnet, "rounds": 4, "weighting": "fedvg"}) - a_round(resnet)

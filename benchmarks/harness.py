@@ -142,10 +142,12 @@ def peer_environment(scratch):
     return {**NO_REPORTING, **paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def run_peer(name, job, scratch):
-    workers = int(os.environ.get("PEER_WORKERS", CORES))
+def run_peer(peer, job, scratch):
+    """`peer` is a name, with `:` and a number of workers unless there is to be one for each core that has a client."""
+    name, _, workers = peer.partition(":")
+    workers = workers or str(min(CORES, len(json.loads(job.read_text())["cohorts"][0])))
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={workers}"]
     command = [PEERS / "bin/python", *(torchrun if name == "pfl" else []), HERE / f"peer_{name}.py", job]
-    timing = timed([command], scratch, peer_environment(scratch))
+    timing = timed([command], scratch, {**peer_environment(scratch), "PEER_WORKERS": workers})
     vars(timing).update(json.loads(job.with_suffix(".out").read_text()))
     return timing

@@ -95,10 +95,10 @@ class Dispatcher:
 
         orders: object = grouping.fold(tree, lambda stack: list(map(order, stack)), Fork)
         models = [self.state.versions[version] for version in versions]
-        sent = [self.pool.share(models[0])] if len(models) == 1 else models
+        sent = self.pool.share(models[0]) if len(models) == 1 else models  # Ray stores each argument on its own.
         memory = self.pool.share(self.state.model.memory) if self.settings.algorithm.remembers else None
         urgency = -self._work(jobs) if summed else min(job.finished for job in jobs)
-        return self.pool.submit("train", orders, summed, memory, *sent, priority=urgency)
+        return self.pool.submit("train", orders, summed, memory, sent, priority=urgency)
 
     def _size(self, job: Job) -> int:
         return int(self.experiment.sizes[job.client])

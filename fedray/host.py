@@ -75,10 +75,10 @@ class Host:
         check_layout(module, layout, frozen)
         return Blueprint(layout, pack(named_tensors(module), layout), self.device.type)
 
-    def train(self, orders: Any, summed: bool, memory: Vector | None, *models: Weights) -> Reply:
+    def train(self, orders: Any, summed: bool, memory: Vector | None, models: Weights | list[Weights]) -> Reply:
         """Train a stack of orders, or a tree of stacks."""
-        clients = self._clients()
-        return fold(orders, lambda stack: clients.work(stack, list(models), memory, summed, self.wanted), Reply.join)
+        clients, starts = self._clients(), models if isinstance(models, list) else [models]
+        return fold(orders, lambda stack: clients.work(stack, starts, memory, summed, self.wanted), Reply.join)
 
     def logits(self, split: str, rows: range, model: Weights) -> np.ndarray:
         with seeded(stream(self.experiment.settings.seed, "evaluation", rows.start), self.device):

@@ -12,6 +12,7 @@ from fedray.parts import BadKey, Choice, Part, Share, one_of
 from fedray.vectors import Vector, share_of
 
 Payload = bytes | memoryview
+_STRETCH = 2**16
 
 
 class Compressor(Part):
@@ -156,16 +157,26 @@ def largest(vector: Vector, count: int) -> np.ndarray:
     sample = np.abs(vector[::61])
     rank = len(sample) - int(1.25 * count / 61) - 16
     threshold = np.partition(sample, rank)[rank] if rank > 0 else 0
-    places = np.flatnonzero((vector > threshold) | (vector < -threshold))
+    places, magnitudes = _above(vector, threshold)
     if len(places) < count and threshold > 0:
-        places = np.flatnonzero(vector)
+        places, magnitudes = _above(vector, 0)
     if len(places) <= count:
         return places
-    magnitudes = np.abs(vector[places])
     cut = np.partition(magnitudes, -count)[-count]
     keep = magnitudes > cut
     keep[np.flatnonzero(magnitudes == cut)[: count - np.count_nonzero(keep)]] = True
-    return places[keep]
+    return places.compress(keep)
+
+
+def _above(vector: Vector, threshold: float) -> tuple[np.ndarray, Vector]:
+    """The places and magnitudes that pass. Each stretch is read from memory once."""
+    places, magnitudes = [], []
+    for start in range(0, len(vector), _STRETCH):
+        stretch = np.abs(vector[start : start + _STRETCH])
+        passing = np.flatnonzero(stretch > threshold)
+        places.append(passing + start)
+        magnitudes.append(stretch.take(passing))
+    return np.concatenate(places), np.concatenate(magnitudes)
 
 
 def _scatter(places: np.ndarray, values: Vector, size: int) -> Vector:

@@ -31,6 +31,9 @@ class ClientStates:
     def __init__(self, folder: Path, index: Index) -> None:
         self.folder, self.index = folder, index
         self.recent: dict[int, Vector] = {}
+        self.views: set[int] = set()
+        """Clients whose state, as it arrived in this round, is a view that pins Ray's whole reply."""
+        self.old_views: set[int] = set()
 
     def get(self, client: int) -> Vector | None:
         if client in self.recent or client not in self.index.places:
@@ -42,9 +45,16 @@ class ClientStates:
     def put(self, client: int, state: Vector) -> None:
         self.index.shape = state.shape
         self.index.places.pop(client, None)
-        self.recent[client] = state.copy()  # What arrives is a view that would pin Ray's whole reply.
+        self.recent[client] = state
+        self.views.add(client)
         if len(self.recent) * self._bytes > MEMORY_BYTES:
             self._write(list(self.recent))
+
+    def end_round(self) -> None:
+        """Copy the states that have lasted a round. When all clients take part in each, none does."""
+        for client in (self.old_views - self.views) & self.recent.keys():
+            self.recent[client] = self.recent[client].copy()
+        self.old_views, self.views = self.views, set()
 
     def flush(self) -> Index:
         """Put every state on disk. Files that are mostly outdated hand over what is left in them."""

@@ -43,15 +43,16 @@ class Optimiser:
         if not self.drifting:
             return
         self.drifts = self.drifts or list(map(torch.empty_like, stack.room))
-        pull = -self.rate.new_tensor(pulls)[:, None]
-        for drift, start in zip(self.drifts, stack.starts):
-            torch.mul(start, pull, out=drift[:clients]) if any(pulls) else drift[:clients].zero_()
         for client, correction in enumerate(corrections):
-            if correction.offset is not None:
+            own = [drift[client] for drift in self.drifts]
+            if correction.offset is None:
+                torch._foreach_zero_(own)
+            else:
                 offset = borrow(np.asarray(correction.offset, np.float32), self.rate.device)
-                torch._foreach_add_(
-                    [drift[client] for drift in self.drifts], offset.split([d.shape[1] for d in self.drifts])
-                )
+                torch._foreach_copy_(own, offset.split([len(drift) for drift in own]))
+        pull = -self.rate.new_tensor(pulls)[:, None]
+        for drift, start in zip(self.drifts, stack.starts) if any(pulls) else ():
+            drift[:clients].addcmul_(start, pull)
 
     def step(self, gradients: list[Gradient], active: int) -> None:
         deferred = self.stack.deferred

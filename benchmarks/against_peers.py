@@ -60,7 +60,7 @@ def rounds(workloads, scratch, repeats, peers):
         ratios[name] = statistics.median(paired)
         seconds = {who: statistics.median(t.round for t in runs) for who, runs in times.items()}
         cells = [
-            f"{seconds[who]:.2f} s, {runs[0].peak_gb:.1f} GB, {runs[0].accuracy:.0%}" for who, runs in times.items()
+            f"{seconds[who]:#.3g} s, {runs[0].peak_gb:.1f} GB, {runs[0].accuracy:.0%}" for who, runs in times.items()
         ]
         cells.append(f"{ratios[name]:.2f}× ({min(paired):.1f}–{max(paired):.1f})")
         cells.append(f"{operations_a_round(job) / seconds['fedray'] / rate:.0%}")

@@ -69,8 +69,8 @@ def train(path):
         result = Replay(fraction_evaluate=0).start(grid, ArrayRecord(model.state_dict()), len(job["cohorts"]))
         model.load_state_dict(result.arrays.to_torch_state_dict())
 
-    cores = int(os.environ.get("PEER_WORKERS", len(os.sched_getaffinity(0))))
-    resources = {"num_cpus": 1, "num_gpus": torch.cuda.device_count() / cores}
+    workers = int(os.environ.get("PEER_WORKERS", len(os.sched_getaffinity(0))))
+    resources = {"num_cpus": 1, "num_gpus": torch.cuda.device_count() / workers}
     run_simulation(server_app, client_app, nodes, backend_config={"client_resources": resources})
     return ends, peer.accuracy(model, job)
 

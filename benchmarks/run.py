@@ -19,7 +19,7 @@ def main():
     parser.add_argument("--fashion", default="fashionmnist", help="a name or an .npz")
     parser.add_argument("--blood", default="bloodmnist")
     parser.add_argument("--pneumonia", default="pneumoniamnist")
-    parser.add_argument("--peers", default="pfl,flower", help="for the workloads")
+    parser.add_argument("--peers", default="pfl,flower", help="for the workloads; pfl:5 has five workers")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trials", type=int, default=30)
     options = parser.parse_args()

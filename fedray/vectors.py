@@ -31,7 +31,8 @@ class Weights:
 
 
 def finite(*vectors: np.ndarray) -> bool:
-    return all(np.isfinite(vector).all() for vector in vectors)
+    """A sum of squares is the quickest look at every entry, but it can overflow."""
+    return all(np.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all() for vector in vectors)
 
 
 def share_of(share: float, total: int) -> int:

@@ -107,7 +107,14 @@ class Greedy(Wrapped):
 
 
 class Constrained(Wrapped):
+    def __init__(self, channels, classes):
+        super().__init__(channels, classes)
+        self.gain = nn.Parameter(torch.ones(()))
+        self.register_buffer("seen", torch.zeros(()))
+
     def before(self, x):
+        x = x * self.gain
+        self.seen.data = 0.9 * self.seen + 0.1 * x.detach().mean()
         self.linear.weight.data = torch.renorm(self.linear.weight.data, 2, 0, 0.3)
         return x
 

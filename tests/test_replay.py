@@ -8,6 +8,7 @@ import sample_models
 import torch
 from helpers import record_of, save_blobs, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fedray.models import catalogue
 from fedray.training.probe import probe
@@ -68,31 +69,70 @@ def test_a_step_that_needs_the_cpu_is_not_captured(model):
     assert first == second
 
 
+RNG = np.random.default_rng(0)
+
+
+class Clipping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / max(1, np.abs(grad.numpy()).max() / 1e9)
+
+
 class Odd(nn.Module):
-    """Each habit shows only rarely or late, so that no single pass gives it away by its numbers."""
+    """Each habit shows only rarely or late, or behind a head of zeros, so that its numbers hardly give it away."""
 
     def __init__(self, habit):
         super().__init__()
-        self.habit, self.linear = habit, nn.Linear(64, 3)
-        self.calls, self.rng = 0, np.random.default_rng(0)
+        self.habit, self.linear, self.head = habit, nn.Linear(64, 8), nn.Linear(8, 3)
+        self.calls, self.rng, self.skip = 0, np.random.default_rng(0), nn.Sequential(nn.Linear(8, 8), nn.Dropout(1e-4))
+        self.register_buffer("first", torch.empty(0), persistent=False)
+        nn.init.zeros_(self.head.weight)
 
     def forward(self, x):
-        self.calls += self.habit == "counts"
+        h, habit = self.linear(x.flatten(1)), self.habit
+        self.calls += habit == "counts"
+        if habit == "sets a buffer once" and self.training and not len(self.first):
+            self.first = h.detach().mean(0)
         rare = {
-            "none": lambda: False,
             "counts": lambda: self.calls > 1000,
             "draws": lambda: random.random() < 1e-9,
             "draws from its own": lambda: self.rng.random() < 1e-9,
+            "draws from its file's": lambda: RNG.random() < 1e-9,
+            "draws on batches of four": lambda: self.training and len(x) == 4 and random.random() < 0.5,
             "branches": lambda: x.max() > 100,
             "reads": lambda: x.numpy().max() > 100,
             "selects": lambda: len(x[x > 100]),
         }
-        return self.linear(x.flatten(1)) * (2 if rare[self.habit]() else 1)
+        changes = {
+            "reads in backward": Clipping.apply,
+            "draws again in a checkpoint": lambda h: checkpoint(self.skip, h, use_reentrant=False),
+            "is complex": lambda h: torch.fft.irfft(torch.fft.rfft(h) ** 2),
+            "has a loss of its own": lambda h: h * nn.functional.mse_loss(h, h.sin()),
+        }
+        return self.head(changes.get(habit, torch.tanh)(h)) * (2 if rare.get(habit, bool)() else 1)
 
 
-@pytest.mark.parametrize("habit", ["none", "counts", "draws", "draws from its own", "branches", "reads", "selects"])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *("counts", "draws", "draws from its own", "draws from its file's", "branches", "reads", "selects"),
+        *("sets a buffer once", "reads in backward", "draws again in a checkpoint", "is complex"),
+    ],
+)
 def test_a_model_whose_python_matters_is_never_replayed(habit):
-    assert probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable == (habit == "none")
+    assert not probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable
+
+
+@pytest.mark.parametrize("habit", ["none", "draws on batches of four", "has a loss of its own"])
+def test_what_passes_the_rehearsal_changes_no_byte(habit, capfd):
+    assert probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable
+    base = {"data": save_blobs(), "clients": 2, "rounds": 4, "local.batch_size": 4}
+    runs = [train({**base, "runtime.replay": on}, model=lambda channels, classes: Odd(habit)) for on in (False, True)]
+    assert record_of(runs[0]) == record_of(runs[1]) and "resized" not in capfd.readouterr().err
 
 
 def test_resnet_is_stacked_only_for_a_gpu():

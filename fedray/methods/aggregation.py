@@ -46,8 +46,10 @@ class GlobalModel:
                 segments=layout.segments,
             )
             direction = settings.server.direction(settings.algorithm.direction(combined), self.optimiser)
-            parameters = np.multiply(direction, settings.server.lr, dtype=np.float32)
-            parameters += self.weights.parameters
+            step = (
+                direction if settings.server.lr == 1 else np.multiply(direction, settings.server.lr, dtype=np.float32)
+            )
+            parameters = np.add(step, self.weights.parameters, dtype=np.float32)
             self.weights = Weights(parameters, tally.mean("buffers", layout, blend))
         return {claim.job: float(weight) for claim, weight in zip(tally.claims, weights[:, 0])}
 

@@ -25,7 +25,7 @@ class Trainer:
         self.network, self.stack = network, Stack(network, "train", capacity)
         self.optimiser = Optimiser(self.stack, local)
         self.totals = torch.zeros(capacity, device=network.device)
-        self.replays = Replays(network.device)
+        self.replays = Replays(self.stack)
         entries = STACK_LIMITS[network.device.type].replayed if replay and network.layout.replayable else 0
         self.most_replayed = entries // network.layout.activations
 
@@ -49,7 +49,7 @@ class Trainer:
                 inputs = (images, labels, *sample_shares(counts, self.network.device))
                 # A step with unequal batches is seldom seen twice.
                 if len(set(counts)) == 1 and sum(counts) <= self.most_replayed:
-                    self.replays.run((counts, stack.form, optimiser.form), step, inputs, stack.forget)
+                    self.replays.run((counts, stack.form, optimiser.form), len(counts), step, inputs)
                 else:
                     step(*inputs)
                 stack.advance(max(counts))

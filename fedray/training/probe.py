@@ -21,7 +21,7 @@ from fedray.models.packing import pack
 from fedray.randomness import stream
 from fedray.training.convolutions import Layer
 from fedray.training.determinism import CPU, seeded
-from fedray.training.rehearsal import replays_alike
+from fedray.training.rehearsal import replays_alike, shake
 from fedray.training.stack import Mode, Network, copy_of, named_tensors, set_mode
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
@@ -168,10 +168,8 @@ class _Trial:
         return all((found - wanted).norm() <= tolerance * wanted.norm() for found, wanted, tolerance in checks)
 
     def _run_plain(self, client: int) -> dict[str, Any]:
-        with torch.no_grad():  # Weights that start at zero or all alike would hide a mistake.
-            for slot in self.plain.parameters:
-                tensor = self.tensors[slot.name]
-                tensor.add_(torch.randn_like(tensor), alpha=0.3 * max(float(tensor.abs().mean()), 0.05))
+        for slot in self.plain.parameters:
+            shake(self.tensors[slot.name])
         run: dict[str, Any] = {"before": {name: tensor.detach().clone() for name, tensor in self.tensors.items()}}
         images = self.images[: self.counts[client], client].contiguous()
         modes: tuple[Mode, ...] = ("predict", "train")

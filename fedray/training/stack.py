@@ -139,15 +139,11 @@ class Stack:
         for layer in self.deferred.values():
             layer.used += samples
 
-    def forget(self) -> None:
-        """Have the next pass start from new leaves, which autograd has never seen."""
-        self.active = 0
-
     def forward(self, images: Tensor, counts: list[int]) -> Tensor:
         """Samples × clients × outputs, from samples × clients × channels × …, for the first `len(counts)` clients."""
         network, clients = self.network, len(counts)
         if clients != self.active:
-            self._activate(clients)
+            self.activate(clients)
         if network.channels_last and clients > 1 and kernels.suit(images):
             folded = fold(images)
         elif network.channels_last:
@@ -203,7 +199,8 @@ class Stack:
         """As clients × entries."""
         return torch.cat([self.parameters[0][:, :0], *self.buffers], dim=1).float().cpu().numpy()
 
-    def _activate(self, clients: int) -> None:
+    def activate(self, clients: int) -> None:
+        """Lend the module the first clients' tensors, as new leaves."""
         layout, self.active = self.network.layout, clients
         leaves = []
         for index, (slot, values) in enumerate(zip(layout.parameters, self.parameters)):
@@ -212,18 +209,20 @@ class Stack:
             leaves.append(Leaf(slot, tensor, values[:clients], self.deferred.get(index)))
         self.leaves = {id(leaf.tensor): leaf for leaf in leaves}
         self.bound_buffers = {s.name: _folded(values[:clients], s) for s, values in zip(layout.buffers, self.buffers)}
-        self.network.bind({leaf.slot.name: leaf.tensor for leaf in leaves} | self.bound_buffers)
+        self.network.bind(
+            {leaf.slot.name: leaf.tensor for leaf in leaves} | {n: b.data for n, b in self.bound_buffers.items()}
+        )
 
     def _settle(self, counts: list[int]) -> None:
         """Take back any tensor that the model replaced rather than changed in place, as max-norm constraints do."""
         for leaf in self.leaves.values():
             if leaf.tensor.data_ptr() != leaf.values.data_ptr():
-                leaf.tensor.data = _folded(leaf.values, leaf.slot).copy_(leaf.tensor.detach())
+                # Through `data`, so that autograd does not take the weight for changed since it was used.
+                leaf.tensor.data = _folded(leaf.values, leaf.slot).data.copy_(leaf.tensor.detach())
         for name, bound in self.bound_buffers.items():
             table, key = self.network.places[name][0]
-            if table[key] is not bound:
-                bound.copy_(table[key].detach())
-                table[key] = bound
+            if table[key].data_ptr() != bound.data_ptr():
+                table[key] = bound.data.copy_(table[key].detach())
             if 1 in counts and key == "num_batches_tracked":
                 singles = 1 if max(counts) == 1 else torch.tensor(counts, device=bound.device).eq(1).long()
                 bound.view(-1).sub_(singles).clamp_(min=0)

@@ -54,6 +54,9 @@ class Tape(TorchDispatchMode):
         self.live: dict[int, tuple[int, int]] = {}
         """The span of scratch memory of each storage."""
         self.seen: list[tuple] = []
+        self.calls: list[Callable[[], Any]] = []
+        self.block = scratch.block
+        """Kernels hold bare addresses, so the tape keeps their memory: this, and the storages in `seen`."""
         self.whole = True
         """False if the step did something that playing the tape would not repeat."""
 
@@ -82,8 +85,9 @@ class Tape(TorchDispatchMode):
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         result, kwargs = op(*args, **(kwargs or {})), kwargs or {}
         results = tree_leaves(result)
-        dense = all(t.layout is torch.strided for t in (*given, *results) if isinstance(t, Tensor))
-        self.whole &= dense and op.overloadpacket not in _MOVING and _DATA_DEPENDENT.isdisjoint(op.tags)
+        tensors = [t for t in (*given, *results) if isinstance(t, Tensor)]
+        plain = all(t.layout is torch.strided and not (t.is_conj() or t.is_neg()) for t in tensors)
+        self.whole &= plain and op.overloadpacket not in _MOVING and _DATA_DEPENDENT.isdisjoint(op.tags)
         if not self.whole:
             return result
         old = {id(tensor.untyped_storage()) for tensor in given}
@@ -92,7 +96,9 @@ class Tape(TorchDispatchMode):
             self._allot(tensor.untyped_storage())
         writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
         if writes or (made and op.overloadpacket not in _UNWRITTEN):
-            self._note(op, args, kwargs, results if made else [])
+            # A mean loss lies in the memory of its terms, and would take as much in any tensor it was told to write.
+            snug = all(len(tensor.untyped_storage()) <= tensor.nbytes for tensor in made)
+            self._note(op, args, kwargs, results if made else [], snug)
         return result
 
     def _allot(self, storage: torch.UntypedStorage) -> None:
@@ -118,7 +124,7 @@ class Tape(TorchDispatchMode):
         return torch.empty(0, dtype=place.dtype).set_(storage, place.offset, place.shape, place.strides)
 
 
-def _bound(op: Any, args: tuple, kwargs: dict, outs: list) -> Callable[[], Any]:
+def _bound(op: Any, args: tuple, kwargs: dict, outs: list, snug: bool = True) -> Callable[[], Any]:
     """A call that leaves the operation's results in `outs`."""
     if not isinstance(op, torch._ops.OpOverload):
         return functools.partial(op, *kernels.addresses(args))
@@ -128,7 +134,8 @@ def _bound(op: Any, args: tuple, kwargs: dict, outs: list) -> Callable[[], Any]:
         return outs[0].zero_
     if op.overloadpacket in _COPIES:
         return functools.partial(outs[0].copy_, args[0])
-    if (writer := _writing_form(op)) and len(writer[1]) == len(outs) and all(isinstance(out, Tensor) for out in outs):
+    writer = _writing_form(op) if snug else None
+    if writer and len(writer[1]) == len(outs) and all(isinstance(out, Tensor) for out in outs):
         return functools.partial(writer[0]._op, *args, **kwargs, **dict(zip(writer[1], outs)))
 
     def run_and_copy() -> None:

@@ -1,6 +1,7 @@
 """Watching a pass for what a recording of its tensor operations would miss."""
 
 import contextlib
+import inspect
 import io
 import random
 from collections.abc import Callable
@@ -46,9 +47,9 @@ class _State(cloudpickle.Pickler):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(file := io.BytesIO())
         self.tensors: list[Tensor] = []
-        files = [
-            getattr(forward, "__globals__", {}) for forward in dict.fromkeys(type(m).forward for m in module.modules())
-        ]
+        kinds = dict.fromkeys(kind for layer in module.modules() for kind in type(layer).__mro__[:-2])
+        methods = (method for kind in kinds for method in vars(kind).values() if inspect.isfunction(method))
+        files = {id(method.__globals__): method.__globals__ for method in methods}.values()
         values = [value for names in files for value in names.values() if isinstance(value, _GLOBAL_STATE)]
         self.text: bytes | None = None
         with contextlib.suppress(Exception):

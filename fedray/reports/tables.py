@@ -1,10 +1,13 @@
 """Tables in which a user's text stays text."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
 
 Rows = Sequence[Sequence[str]]
 _LATEX = {
@@ -27,7 +30,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
     frame = frame.set_axis([inert(name) for name in frame.columns], axis=1)
     for place, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
+        if dtype.kind not in "biufc":
             frame.isetitem(place, frame.iloc[:, place].map(inert))
     return frame.to_csv(index=False, lineterminator="\n")
 

@@ -92,6 +92,7 @@ def test_on_the_wall_clock_a_late_job_does_not_hold_up_the_next_round():
         **write_devices((0.001, 0.002), 1300),
         "data": save_blobs(counts=(18, 12, 12)),
         "model": f"{MODELS}:Slow",
+        "runtime.replay": False,
     }
     settings |= {"partition.kind": "file", "partition.path": "p.json", "local.epochs": 300, "rounds": 4}
     run = train({**settings, "runtime.clock": "wall", "schedule": {"kind": "timeout", "seconds": 1.5}})

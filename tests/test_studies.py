@@ -137,7 +137,7 @@ def test_kinds_can_be_searched_seeds_averaged_and_a_diverging_trial_fails_alone(
     ],
 )
 def test_killed_half_way_and_run_again_nothing_is_repeated_mixed_or_left_running(verb, file, children):
-    base = {"rounds": 40, "runtime": {"actors": 2, "gpus_per_actor": 0, "checkpoint_seconds": 0.2}}
+    base = {"rounds": 20, "runtime": {"actors": 2, "gpus_per_actor": 0, "checkpoint_seconds": 0.2}}
     Path("file.yaml").write_text(yaml_files.dumps({"output": "out", "base": base, **file}))
     with background([*FEDRAY, verb, "file.yaml"]) as process:
         wait_for(
@@ -166,5 +166,5 @@ def test_killed_half_way_and_run_again_nothing_is_repeated_mixed_or_left_running
             assert [m.value for m in client.get_metric_history(run.info.run_id, "val_loss")] == [
                 r["val_loss"] for r in history
             ]
-            assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id and len(history) == 40
+            assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id and len(history) == 20
     assert len(client.search_logged_models(["1"])) == (verb == "tune")

@@ -82,22 +82,22 @@ def trials(data, scratch, count):
 
 
 def peers_trials(output, seconds, scratch):
-    """A sample of a study's very trials under Optuna around each peer, which is spared the compression.
+    """A study's very trials under Optuna around each peer, which is spared the compression.
 
-    Only a peer's time inside its trials counts. fedray's is the sample's share of its whole command.
+    Flower gets a sample, in which only its time inside the trials counts, against that share of fedray's command.
     """
     install_peers()
     folders = sorted((output / "trials").iterdir())
     own = {folder: json.loads((folder / "result.json").read_text())["wall_seconds"] for folder in folders}
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # pfl is at its best with a warm process and a trial of its own on each core; Flower's simulation takes them all.
-    for rival, workers, sample in (("pfl", CORES, folders[::5]), ("flower", 1, folders[::10])):
+    for rival, workers, sample in (("pfl", CORES, folders), ("flower", 1, folders[::10])):
         queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}-sample.db"))
         for folder in sample:
             queue.enqueue_trial({}, {"job": str(peer_job(folder, scratch, "val"))})
-        timed(
-            [[PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]] * workers, scratch, peer_environment(scratch)
-        )
-        theirs = sum(trial.duration.total_seconds() for trial in queue.trials) / workers
+        command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
+        theirs = timed([command] * workers, scratch, peer_environment(scratch)).seconds
+        if sample != folders:
+            theirs = sum(trial.duration.total_seconds() for trial in queue.trials)
         ratio = theirs / (seconds * sum(own[folder] for folder in sample) / sum(own.values()))
         print(f"| {rival} | {len(folders) * 3600 / seconds / ratio:.0f} trials an hour | {ratio:.2f}× |", flush=True)

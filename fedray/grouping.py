@@ -60,7 +60,9 @@ def depth_for(actors: int, leaves: int, model_size: int) -> int:
 def stack_width(experiment: Experiment, device: str) -> int:
     layout, settings = experiment.layout, experiment.settings
     assert layout
-    activations, parameters, clients, *_ = STACK_LIMITS[device]
+    activations, parameters, clients, _, halves = STACK_LIMITS[device]
+    if halves and experiment.sizes.max() - experiment.sizes.min() <= 1:
+        activations *= 2  # Clients of one size lose nothing to padding or to unequal shares.
     batch = min(settings.local.batch_size, int(experiment.sizes.max()))
     fitting = max(1, min(activations // (layout.activations * batch), parameters // layout.size, clients))
     return (settings.runtime.stack or fitting) if layout.stackable else 1

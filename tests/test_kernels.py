@@ -119,7 +119,7 @@ def test_convolutions_tap_by_tap():
 
 def test_normalising_rectifying_and_pooling():
     def check(draw):
-        rank, counts, width, kind = draw(2, 3), tuple(draw(2, 5, draw(1, 3))), 2 * draw(1, 10), draw(0, 2)
+        rank, counts, width, kind = draw(2, 3), tuple(draw(1, 5, draw(1, 3))), 2 * draw(1, 10), draw(0, 2)
         relu, window, channels = bool(draw(0, 1)), tuple(draw(1, 3, rank)) if draw(0, 2) else None, len(counts) * width
         x = 3 + torch.randn(max(counts), channels, *draw(5, 9, rank))
         running = [[torch.zeros(channels, dtype=d), torch.ones(channels, dtype=d)] for d in (x.dtype, torch.float64)]
@@ -144,7 +144,7 @@ def test_normalising_rectifying_and_pooling():
                 for count, own in zip(counts, (slice(start, start + width) for start in range(0, channels, width))):
                     mean, variance = (tensor.data[own] for tensor in running[1])
                     out[:count, own] = functional.batch_norm(
-                        x[:count, own], mean, variance, weight[own], bias[own], True
+                        x[:count, own], mean, variance, weight[own], bias[own], count > 1
                     )
                 x = out
             x = x.relu() if relu else x

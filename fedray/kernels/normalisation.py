@@ -104,8 +104,11 @@ def _measure(
         size = moments[0, group]
         mean = moments[1, group] / size
         variance = abs(moments[2, group] / size - mean * mean)
+        alone = running_mean != 0 and size == pixels
+        if alone:  # A batch of one uses the running statistics. As a batch of endless size, no pixel moves them.
+            mean, variance, moments[0, group] = at(running_mean, group)[0], at(running_variance, group)[0], np.inf
         moments[1, group], moments[2, group] = mean, 1 / np.sqrt(variance + eps)
-        if momentum:
+        if momentum and not alone:
             old_mean, old_variance = at(running_mean, group), at(running_variance, group)
             old_mean[0] += momentum * (mean - old_mean[0])
             old_variance[0] += momentum * (variance * size / (size - 1) - old_variance[0])

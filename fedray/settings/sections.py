@@ -146,7 +146,7 @@ class Runtime(Section):
     replay: bool = Field(True, description="Repeat recorded steps without running the model's Python code again.")
     hang_seconds: PositiveFloat = Field(300.0, description="Replace an actor that gets through no batch in this time.")
     checkpoint_seconds: NonNegativeFloat | None = Field(
-        None, description="Time between checkpoints. `auto`: 2 s, or 30 times as long as the last one took."
+        None, description="Time between checkpoints. `auto`: 5 s, or 60 times as long as the last one took."
     )
 
     @field_validator("actors", "gpus_per_actor", "stack", "checkpoint_seconds", mode="before")

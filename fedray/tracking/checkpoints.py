@@ -21,7 +21,7 @@ from fedray.state import State
 from fedray.tracking import client_states
 from fedray.tracking.client_states import ClientStates, Index
 
-LEAST_SECONDS, COST_RATIO = 2.0, 30
+LEAST_SECONDS, COST_RATIO = 5.0, 60
 _PATTERN = "round-*.safetensors"
 
 

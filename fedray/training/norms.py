@@ -62,8 +62,7 @@ def batch_norm(
     longest = max(fold.counts)
     x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
     momentum = momentum if fold.keep_statistics else 0.0
-    usual = training and min(fold.counts) > 1 and len(x) == longest
-    if usual and fold.takes_tail(x, weight, bias, running_mean, running_var):
+    if training and len(x) == longest and fold.takes_tail(x, weight, bias, running_mean, running_var):
         assert weight is not None and bias is not None
         x, groups = images.packed(x), by_channel(tuple(fold.counts), x.shape[1])
         return fold.promise(Tail(x, Statistics(x, weight, bias, groups, eps, (running_mean, running_var, momentum))))

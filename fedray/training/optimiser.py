@@ -13,6 +13,10 @@ from fedray.training.stack import Stack
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
+def _corrected(corrections: list[Correction]) -> bool:
+    return any(correction.pull or correction.offset is not None for correction in corrections)
+
+
 class Optimiser:
     """SGD with momentum, or AdamW, on the gradient plus `pull * (w - x) + offset`. Tensors are clients × entries.
 
@@ -28,14 +32,13 @@ class Optimiser:
         """The part of the added term that stays the same all through a job."""
 
     def is_plain(self, corrections: list[Correction]) -> bool:
-        corrected = any(correction.pull or correction.offset is not None for correction in corrections)
-        return not (corrected or self.moments or self.local.weight_decay or self.local.clip)
+        return not (_corrected(corrections) or self.moments or self.local.weight_decay or self.local.clip)
 
     def begin(self, lr: float, corrections: list[Correction]) -> None:
         """Start on the models that the stack has just been given."""
         stack, clients, pulls = self.stack, len(corrections), [correction.pull for correction in corrections]
         decays = [pull + (0 if self.adam else self.local.weight_decay) for pull in pulls]
-        self.form = self.decays, self.drifting = any(decays), any(c.pull or c.offset is not None for c in corrections)
+        self.form = self.decays, self.drifting = any(decays), _corrected(corrections)
         self.rate.fill_(-lr)
         self.decay[:clients, 0] = torch.tensor(decays) * (1 if self.moments else -lr)
         torch._foreach_zero_([self.steps, *(tensor[:clients] for kind in self.moments for tensor in kind)])

@@ -25,12 +25,15 @@ from fedray.vectors import Vector, Weights, finite
 class Clients:
     """Stands in for any of a run's clients. No job leaves anything behind that could change the next."""
 
-    def __init__(self, experiment: Experiment, network: Network, feed: Callable[[str], Feed]) -> None:
-        self.experiment, self.settings = experiment, experiment.settings
+    def __init__(self, network: Network, feed: Callable[[str], Feed]) -> None:
         self.network, self.layout, self.feed = network, network.layout, feed
-        self.population_shares = self.settings.weighting.population_shares(experiment.sizes)
         self.zero = np.broadcast_to(np.float32(0), self.layout.size)
         self.trainer: Trainer | None = None
+
+    def join(self, experiment: Experiment) -> None:
+        """Turn to a run of the same network."""
+        self.experiment, self.settings = experiment, experiment.settings
+        self.population_shares = self.settings.weighting.population_shares(experiment.sizes)
 
     def work(
         self,
@@ -88,9 +91,10 @@ class Clients:
         steps = itertools.takewhile(lambda _: wanted(), batches(shares, rngs("batches"), settings.local, rank))
         corrections = [settings.algorithm.correction(work) for work in works]
         most_rows = settings.local.step_count(len(shares[0])) * min(settings.local.batch_size, len(shares[0]))
-        if self.trainer is None or self.trainer.stack.capacity < len(orders):
+        needs = settings.local, len(orders), settings.runtime.replay
+        if self.trainer is None or not self.trainer.serves(*needs):
             self.trainer = None  # Its memory is free for the next.
-            self.trainer = Trainer(self.network, settings.local, len(orders), settings.runtime.replay)
+            self.trainer = Trainer(self.network, *needs)
         losses = self.trainer.train(starts, feed, steps, works[0].lr, corrections, most_rows)
         return losses, self.trainer.stack, {**measured, "buffers": self.trainer.stack.buffer_values()}
 

@@ -41,12 +41,12 @@ class Host:
         return self.clients.network.passes if self.clients else -1
 
     def load(self, experiment: Experiment, dataset: Dataset) -> None:
-        """Turn to another run. Data and a model that the last one used too are kept."""
-        self.experiment, self.clients, self.feeds = experiment, None, dict[str, Feed]()
+        """Turn to another run. Data, a model and recorded steps that the last one used too are kept."""
+        self.experiment, self.feeds = experiment, dict[str, Feed]()
         if dataset is not self.dataset:
             self.dataset, self.stores = dataset, dict[int, Any]()
         if experiment.recipe != self.recipe:
-            self.recipe, self.layouts, self.strict = None, dict[bool, Layout](), True
+            self.recipe, self.clients, self.layouts, self.strict = None, None, dict[bool, Layout](), True
             with contained(), pinned(experiment.settings.runtime.threads):
                 self.module, self.preprocessing = building.build(experiment.recipe)
                 if experiment.recipe.lora:
@@ -65,12 +65,13 @@ class Host:
 
     def inspect(self) -> Blueprint:
         settings, recipe, layout = self.experiment.settings, self.experiment.recipe, self.experiment.layout
-        frozen, module = settings.lora is not None, self.module.cpu()
+        frozen, module = settings.lora is not None, self.module
         if layout is None:
             mixed, on_cpu = settings.runtime.precision != "float32", self.device.type == "cpu"
             if mixed not in self.layouts:
                 image = self.preprocessing(torch.zeros(1, *recipe.image_shape).movedim(-1, 1)).shape[1:]
-                self.layouts[mixed] = probe(module, tuple(image), recipe.classes, frozen, mixed, on_cpu)
+                self.clients = None
+                self.layouts[mixed] = probe(module.cpu(), tuple(image), recipe.classes, frozen, mixed, on_cpu)
             layout = replace(self.layouts[mixed], keeps_idle=settings.local.weight_decay > 0)
         check_layout(module, layout, frozen)
         return Blueprint(layout, pack(named_tensors(module), layout), self.device.type)
@@ -89,12 +90,14 @@ class Host:
         return export.files(self.module, self.experiment.recipe, self.experiment.layout, model)
 
     def _clients(self) -> Clients:
-        if self.clients is None:
+        if self.clients is None or self.clients.experiment is not self.experiment:
             settings, layout = self.experiment.settings, self.experiment.layout
             assert layout
             mixed = settings.runtime.precision != "float32"
-            network = Network(self.module, layout, self.device, settings.lora is not None, mixed)
-            self.clients = Clients(self.experiment, network, self._feed)
+            if self.clients is None or (self.clients.layout, self.clients.network.mixed) != (layout, mixed):
+                network = Network(self.module, layout, self.device, settings.lora is not None, mixed)
+                self.clients = Clients(network, self._feed)
+            self.clients.join(self.experiment)
         return self.clients
 
     def _feed(self, name: str) -> Feed:

@@ -188,14 +188,16 @@ class Reusing(nn.Module):
 
     def __init__(self, channels, classes):
         super().__init__()
-        self.first, self.second = nn.Conv2d(channels, 6, 3, padding=1), nn.Conv2d(6, 6, 3, padding=1)
-        self.batch, self.group, self.head = nn.BatchNorm2d(6), nn.GroupNorm(2, 6), nn.Linear(6, classes)
+        self.first, self.second = nn.Conv2d(channels, 12, 3, padding=1), nn.Conv2d(12, 12, 3, padding=1)
+        self.batch, self.group, self.head = nn.BatchNorm2d(12), nn.GroupNorm(2, 12), nn.Linear(12, classes)
 
     def forward(self, x):
         relu, pool = nn.functional.relu, nn.functional.max_pool2d
         convolved = self.first(x)
         normed = self.batch(convolved)
         pooled = pool(relu(normed), 2) + pool(relu(convolved), 2) + pool(self.group(convolved), 2)
+        halved, plain = pool(self.group(self.first(x)), 2), pool(self.first(x), 2)
+        pooled = pooled + pool(halved, 2).mean((2, 3), keepdim=True) + relu(halved) + relu(plain, inplace=True) + plain
         relu(normed, inplace=True)
         grouped = self.group(self.second(normed))
         rectified = relu(grouped)

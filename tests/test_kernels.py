@@ -9,9 +9,10 @@ import torch
 from torch.nn import functional
 
 from fedray.kernels import CAPABILITY, images
-from fedray.kernels.convolution import Convolution, fold, geometry
+from fedray.kernels.convolution import Call, fold, geometry
 from fedray.kernels.matrices import add_product
-from fedray.kernels.normalisation import Statistics, by_channel, by_sample
+from fedray.kernels.normalisation import Running, Statistics, by_channel, by_sample
+from fedray.kernels.planes import Recomputed, Stored
 from fedray.kernels.tails import Tail
 from fedray.kernels.taps import Taps
 from fedray.kernels.winograd import Winograd
@@ -25,6 +26,17 @@ def drawing(seed):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     return lambda low, high, count=None: rng.integers(low, high + 1, count).tolist()
+
+
+def result(work):
+    out, write = work.promise()
+    write(out)
+    return out
+
+
+def without_padding(x, counts):
+    real = torch.arange(len(x))[:, None] < counts.repeat_interleave(x.shape[1] // len(counts))
+    return x * real.view(*real.shape, *[1] * (x.dim() - 2))
 
 
 def assert_same_function(found, wanted, *inputs):
@@ -71,8 +83,9 @@ def test_convolutions(pooled):
         inputs += [torch.randn(clients * outputs, channels, *kernel), torch.randn(clients * outputs)][: draw(1, 2)]
 
         def found(x, weight, bias=None):
-            out = Convolution.apply(x, weight, bias, geometry(x.shape, weight.shape, bias is not None, clients, *steps))
-            return Tail(out, relu=relu).pool(window) if pooled else out
+            places = geometry(x.shape, weight.shape, bias is not None, clients, *steps)
+            out = result(Call(x, weight, bias, places))
+            return result(Tail(Stored(out), relu=relu, window=window)) if pooled else out
 
         def wanted(x, weight, bias=None):
             out = CONVOLUTIONS[rank](x, weight, bias, *steps, clients)
@@ -89,9 +102,11 @@ def test_winograds_convolutions():
         clients, channels, outputs, padding = draw(1, 3), draw(1, 50), draw(1, 50), tuple(draw(0, 2, 2))
         inputs = [torch.randn(draw(1, 9), clients * channels, *draw(3, 17, 2))]
         inputs += [torch.randn(clients * outputs, channels, 3, 3), torch.randn(clients * outputs)][: draw(1, 2)]
+        counts = torch.tensor(draw(1, len(inputs[0]), clients)) if draw(0, 1) else None
+        real = (lambda x: x) if counts is None else (lambda x: without_padding(x, counts))
         assert_same_function(
-            lambda x, weight, bias=None: Winograd.apply(x, weight, bias, clients, padding),
-            lambda x, weight, bias=None: functional.conv2d(x, weight, bias, 1, padding, 1, clients),
+            lambda x, weight, bias=None: Winograd.apply(x, weight, bias, clients, padding, counts),
+            lambda x, weight, bias=None: functional.conv2d(real(x), weight, bias, 1, padding, 1, clients),
             *inputs,
         )
 
@@ -117,40 +132,46 @@ def test_convolutions_tap_by_tap():
         check(drawing(seed))
 
 
-def test_normalising_rectifying_and_pooling():
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_normalising_rectifying_and_pooling(recomputed):
     def check(draw):
-        rank, counts, width, kind = draw(2, 3), tuple(draw(1, 5, draw(1, 3))), 2 * draw(1, 10), draw(0, 2)
+        rank, counts, width = draw(2, 3), draw(1, 5, draw(1, 3)), 2 * draw(1, 20)
+        kind = ("none", "group", "batch", "running")[draw(recomputed, 3)]
         relu, window, channels = bool(draw(0, 1)), tuple(draw(1, 3, rank)) if draw(0, 2) else None, len(counts) * width
-        x = 3 + torch.randn(max(counts), channels, *draw(5, 9, rank))
-        running = [[torch.zeros(channels, dtype=d), torch.ones(channels, dtype=d)] for d in (x.dtype, torch.float64)]
+        running = [[torch.zeros(channels, dtype=d), torch.ones(channels, dtype=d)] for d in (torch.float, torch.double)]
+        x = 3 + torch.randn(max(counts), 2 * len(counts) if recomputed else channels, *draw(5, 9, rank))
+        steps = (1,) * rank, tuple(draw(1, 2, rank)), tuple(draw(1, 2, rank))
+        taps = [torch.randn(channels, 2, *draw(2, 3, rank)), torch.randn(channels)][: draw(1, 2)]
 
-        def found(x, weight=None, bias=None):
-            x, statistics = images.packed(x), None
-            if kind == 1:
-                statistics = Statistics(x, weight, bias, by_sample(*x.shape[:2], 2), 1e-5)
-            elif kind == 2:
-                statistics = Statistics(x, weight, bias, by_channel(counts, channels), 1e-5, (*running[0], 0.1))
-            tail = Tail(x, statistics, relu)
-            if window:
-                return tail.pool(window)
-            tail.write(out := tail.promise())
-            return out
+        def found(weight, bias, first, second=None):
+            if recomputed:
+                places = geometry(x.shape, first.shape, second is not None, len(counts), *steps)
+            source = Recomputed(Call(x, first, second, places)) if recomputed else Stored(first)
+            if kind == "none":
+                return result(Tail(source, None, relu, window)) + 0 * (weight + bias).sum()
+            if kind == "group":
+                statistics = Statistics(source, None, weight, bias, by_sample(len(x), channels, 2), 1e-5, Running())
+            else:
+                moving, table = Running(*running[0], 0.1, kind == "running"), by_channel(len(x), channels)
+                statistics = Statistics(source, torch.tensor(counts), weight, bias, table, 1e-5, moving)
+            return result(Tail(source, statistics, relu, window))
 
-        def wanted(x, weight=None, bias=None):
-            if kind == 1:
-                x = functional.group_norm(x, 2, weight, bias)
-            elif kind == 2:
-                out = torch.zeros_like(x)
+        def wanted(weight, bias, first, second=None):
+            y = CONVOLUTIONS[rank](x.double(), first, second, *steps, len(counts)) if recomputed else first
+            if kind == "group":
+                y = functional.group_norm(y, 2, weight, bias)
+            elif kind != "none":
+                out = torch.zeros_like(y)
                 for count, own in zip(counts, (slice(start, start + width) for start in range(0, channels, width))):
                     mean, variance = (tensor.data[own] for tensor in running[1])
                     out[:count, own] = functional.batch_norm(
-                        x[:count, own], mean, variance, weight[own], bias[own], count > 1
+                        y[:count, own], mean, variance, weight[own], bias[own], count > 1 and kind == "batch"
                     )
-                x = out
-            x = x.relu() if relu else x
-            return POOLS[rank](x, window) if window else x
+                y = out
+            y = y.relu() if relu else y
+            return (POOLS[rank](y, window) if window else y) + 0 * (weight + bias).sum()
 
-        assert_same_function(found, wanted, x, *torch.randn(2 * bool(kind), channels))
+        assert_same_function(found, wanted, *torch.randn(2, channels), *(taps if recomputed else [x]))
         torch.testing.assert_close(*running, check_dtype=False, rtol=1e-5, atol=1e-5)
 
     for seed in range(80):
@@ -159,7 +180,7 @@ def test_normalising_rectifying_and_pooling():
 
 def test_pooling_keeps_nan_and_gives_a_tie_to_the_first():
     x = torch.tensor([[[[2.0, 2, 1, torch.nan, -1, -2], [2, 2, 5, 0, -3, -4]]]], requires_grad=True)
-    out = Tail(images.packed(x), relu=True).pool((2, 2))
+    out = result(Tail(Stored(x), relu=True, window=(2, 2)))
     out.backward(torch.tensor([[[[1.0, 2, 3]]]]))
     torch.testing.assert_close(out.flatten(), torch.tensor([2, torch.nan, 0]), equal_nan=True)
     assert x.grad.flatten().tolist() == [1, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0]

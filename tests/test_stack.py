@@ -111,7 +111,8 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
 @pytest.mark.parametrize("model", MODELS)
 def test_unequal_clients_train_as_they_would_alone(model, recipe):
     # Adam turns a gradient that is only rounding noise into a whole step.
-    compare_loops(*MODELS[model], *RECIPES[recipe], SHARES, tolerance=0.1 if recipe == "adamw" else 2e-3)
+    layout = compare_loops(*MODELS[model], *RECIPES[recipe], SHARES, tolerance=0.1 if recipe == "adamw" else 2e-3)
+    assert layout.compiled == kernels.suit()
 
 
 @pytest.mark.parametrize(

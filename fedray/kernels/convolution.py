@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,16 +76,25 @@ def fold(stack: Tensor) -> Tensor:
     return out
 
 
-@dataclass
-class Done:
-    """What a convolution's backward pass needs."""
+class Call:
+    """One call of a convolution, with its inputs as the kernels read them."""
 
-    inputs: tuple[Tensor, Tensor, Tensor | None]
-    version: int
-    places: Geometry
-    padded: Tensor
-    matrix: Tensor
-    """Each output channel's taps, and then its bias."""
+    @torch.no_grad()
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, places: Geometry) -> None:
+        self.inputs, self.version, self.places = (x, weight, bias), x._version, places
+        taps = weight.detach().movedim(1, -1).flatten(1)
+        self.matrix = taps.contiguous() if bias is None else torch.cat([taps, bias[:, None]], dim=1)
+        """Each output channel's taps, and then its bias."""
+        self.padded = x.new_zeros(places.size) if bias is None else x.new_empty(2, places.size).copy_(_ZERO_AND_ONE)
+        copy_rows(self.padded, *places.interior, images.packed(x), *places.folded, places.channels)
+
+    def promise(self) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """The output as autograd knows it, and what writes its numbers into it."""
+        return _Convolution.apply(*self.inputs, self), self._write
+
+    def _write(self, out: Tensor) -> None:
+        places = self.places
+        multiply(out, *places.outputs, self.padded, *places.patches, self.matrix, *places.weights, False)
 
     def gradients(self, errors: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         places, spread, change = self.places, None, None
@@ -97,7 +105,7 @@ class Done:
             change, (clients, pixels, taps) = torch.empty_like(self.matrix), places.patches
             left = (self.padded, clients, taps, pixels)
             multiply(change, *places.weights, *left, errors, *places.outputs, False)
-        return self._shaped(spread, change)
+        return self.shaped(spread, change)
 
     def pooled_gradients(
         self, errors: Tensor, winners: Tensor, window: tuple[int, ...], wanted: tuple[bool, ...]
@@ -106,9 +114,9 @@ class Done:
         spread, change = self.padded.new_zeros(self.places.size) if wanted[0] else None, torch.zeros_like(self.matrix)
         tensors = self.padded, spread, self.matrix, change, errors, winners
         visit_winners(*tensors, *_winners_places(self.places, window))
-        return self._shaped(spread, change)
+        return self.shaped(spread, change)
 
-    def _shaped(self, spread: Tensor | None, change: Tensor | None) -> tuple[Tensor | None, ...]:
+    def shaped(self, spread: Tensor | None, change: Tensor | None) -> tuple[Tensor | None, ...]:
         (_, weight, bias), places, back = self.inputs, self.places, None
         if spread is not None:
             back = images.empty(places.shape)
@@ -119,32 +127,23 @@ class Done:
         return back, taps, None if bias is None else change[:, -1]
 
 
-def made(out: Tensor) -> Done | None:
+def made(out: Tensor) -> Call | None:
     """The convolution that a tensor comes straight from, unless the model wants to see the tensor's gradient."""
-    done = None if out._backward_hooks or out.retains_grad else getattr(out.grad_fn, "convolution", None)
-    return done if done and not out._version and done.inputs[0]._version == done.version else None
+    call = None if out._backward_hooks or out.retains_grad else getattr(out.grad_fn, "convolution", None)
+    return call if call and not out._version and call.inputs[0]._version == call.version else None
 
 
-class Convolution(torch.autograd.Function):
+class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, places: Geometry) -> Tensor:
-        source, out = images.packed(x), images.empty(places.out)
-        if bias is None:
-            matrix, padded = images.packed(weight), x.new_zeros(places.size)
-        else:
-            matrix = torch.cat([weight.movedim(1, -1).flatten(1), bias[:, None]], dim=1)
-            padded = x.new_empty(2, places.size).copy_(_ZERO_AND_ONE)
-        copy_rows(padded, *places.interior, source, *places.folded, places.channels)
-        patches, weights = (padded, *places.patches), (matrix, *places.weights)
-        multiply(out, *places.outputs, *patches, *weights, False)
-        ctx.convolution = Done((x, weight, bias), x._version, places, padded, matrix)
-        return out
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+        ctx.convolution = call
+        return images.empty(call.places.out)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         first_order()
-        done, ctx.convolution = ctx.convolution, None  # The graph may outlive its backward pass.
-        return *done.gradients(images.packed(grads[0]), ctx.needs_input_grad), None
+        call, ctx.convolution = ctx.convolution, None  # The graph may outlive its backward pass.
+        return *call.gradients(images.packed(grads[0]), ctx.needs_input_grad), None
 
 
 @functools.lru_cache(512)

@@ -1,6 +1,7 @@
 """What follows a convolution, in one pass over memory: normalisation, ReLU and max-pooling, each if wanted."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fedray.kernels import convolution, first_order, images, suit
 from fedray.kernels.matrices import offsets
 from fedray.kernels.normalisation import Statistics
+from fedray.kernels.planes import Form, Planes, add_gradient, is_real, new_room, plane
 from fedray.kernels.simd import LANES, at, full, fused, helper, kernel, load, store, where_above, where_equal, zeros
 
 _LARGE_PLANE = 32
@@ -24,93 +26,93 @@ def suits_tail(x: Tensor, *per_channel: Tensor | None) -> bool:
 
 @dataclass(frozen=True)
 class Tail:
-    source: Tensor
-    """A packed image."""
+    source: Planes
     statistics: Statistics | None = None
+    """Only a tail that has them may have a source that is recomputed."""
     relu: bool = False
+    window: tuple[int, ...] | None = None
+    """For maxima, in windows that do not overlap. They are the same before the ReLU as after it."""
 
-    def promise(self, into: Tensor | None = None) -> Tensor:
-        """The result, as autograd knows it, with its numbers left for `write`."""
-        return self._apply(None, into)
+    def promise(self, into: Tensor | None = None) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """The result as autograd knows it, and what writes its numbers into it."""
+        kept: list[Tensor | None] = []
+        if self.window and not self.statistics and (call := convolution.made(self.source.x)) and call.places.solid_rows:
+            out = _PooledConvolution.apply(into, self, kept, call, *call.inputs)
+        else:
+            affine = (self.statistics.weight, self.statistics.bias) if self.statistics else (None, None)
+            out = _Tail.apply(into, self, kept, *affine, *self.source.inputs)
+        return out, functools.partial(self._write, kept, out.requires_grad)
 
-    def write(self, out: Tensor) -> None:
-        self._run((1,) * (out.dim() - 2), out, None, None)
+    @property
+    def windows(self) -> tuple[tuple[int, ...], np.ndarray, np.ndarray, np.ndarray]:
+        """Without pooling, each pixel is a window of its own."""
+        shape = self.source.shape
+        return _windows(shape, self.source.form.step, self.window or (1,) * (len(shape) - 2))
 
-    def pool(self, window: tuple[int, ...]) -> Tensor:
-        """The result's maxima, in windows that do not overlap."""
-        if self.statistics is None and (done := convolution.made(self.source)) and done.places.solid_rows:
-            return _PooledConvolution.apply(*done.inputs, done, self, window)
-        return self._apply(window, None)
-
-    def _apply(self, window: tuple[int, ...] | None, into: Tensor | None) -> Tensor:
-        affine = (self.statistics.weight, self.statistics.bias) if self.statistics else (None, None)
-        return _Tail.apply(into, self.source, *affine, self, window)
-
-    def _maxima(self, window: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor | None]:
-        shape = _windows(self.source.shape, window)[0]
-        results = images.empty(shape), images.empty(shape), images.empty(shape) if self.statistics else None
-        self._run(window, *results)
-        return results
-
-    def _run(self, window: tuple[int, ...], *results: Tensor | None) -> None:
-        tensors = (self.source, self.statistics.terms if self.statistics else None, *results)
-        _forward(*tensors, self.relu, *_windows(self.source.shape, window)[1])
+    def _write(self, kept: list[Tensor | None], training: bool, out: Tensor) -> None:
+        """Backward needs each window's winner and, with statistics, the winner's input."""
+        source, terms = self.source, self.statistics.terms if self.statistics else None
+        winners = torch.empty_like(out) if training and self.window else None
+        at_hand = source.x if source.weights is None and not self.window else None
+        chosen = torch.empty_like(out) if training and self.statistics and at_hand is None else None
+        _forward(source.x, source.weights, source.form, terms, out, winners, chosen, self.relu, *self.windows[1:3])
+        kept += winners, at_hand if chosen is None else chosen
 
 
 @functools.lru_cache(512)
-def _windows(shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[tuple[int, ...], tuple, np.ndarray]:
-    """The output's shape; the samples, channels and windows of the input; and its pixels that are in no window."""
-    sample, _, *steps = images.strides(shape)
+def _windows(shape: tuple[int, ...], step: int, window: tuple[int, ...]) -> tuple:
+    """The output's shape; and in a plane, the windows' corners, their taps, and the pixels that are in no window."""
+    steps = images.strides((1, step, *shape[2:]))[2:]
     ends, corners, taps = images.tiles(shape[2:], steps, window)
-    rest = np.setdiff1d(offsets(tuple(shape[2:]), tuple(steps)), np.add.outer(corners, taps))
-    return (*shape[:2], *ends), (shape[0], sample, shape[1], corners, taps), rest
+    rest = np.setdiff1d(offsets(tuple(shape[2:]), steps), np.add.outer(corners, taps))
+    return (*shape[:2], *ends), corners, taps, rest
+
+
+def _result(ctx: Any, into: Tensor | None, tail: Tail) -> Tensor:
+    ctx.set_materialize_grads(False)  # An in-place ReLU may take this node's place.
+    if into is None:
+        return images.empty(tail.windows[0])
+    ctx.mark_dirty(into)
+    return into
 
 
 class _Tail(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, into: Tensor | None, x: Tensor, weight: Any, bias: Any, tail: Tail, window: Any) -> Tensor:
-        winners: Tensor | None
-        if window:
-            out, winners, chosen = tail._maxima(window)
-        else:  # Every pixel is a window of its own, which it wins if it passes the ReLU.
-            out = images.empty(x.shape) if into is None else into
-            winners, chosen, window = out if tail.relu else None, x, (1,) * (x.dim() - 2)
-        if into is not None:
-            ctx.mark_dirty(into)
-        ctx.save_for_backward(winners, *(x, chosen) if tail.statistics else (None, None))
-        ctx.set_materialize_grads(False)
-        ctx.statistics, ctx.shape, ctx.window = tail.statistics, x.shape, window
+    def forward(ctx: Any, into: Tensor | None, tail: Tail, kept: list, *inputs: Tensor | None) -> Tensor:
+        out, ctx.work = _result(ctx, into, tail), (tail, kept)
+        ctx.save_for_backward(out if tail.relu and not tail.window else None)  # A pixel wins if it passes the ReLU.
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grads[0] is None:  # An in-place ReLU has taken this node's place.
-            return (None,) * 6
+        (tail, kept), ctx.work = ctx.work, None  # The graph may outlive its backward pass.
+        if grads[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
         first_order()
-        (winners, x, chosen), errors, back = ctx.saved_tensors, images.packed(grads[0]), images.empty(ctx.shape)
-        terms, weight, bias = ctx.statistics.differentiate(chosen, errors, winners) if ctx.statistics else (None,) * 3
-        _, places, rest = _windows(ctx.shape, ctx.window)
-        _backward(back, x, terms, errors, winners, *places, rest)
-        return None, back, weight, bias, None, None
+        source, statistics, errors, (winners, chosen) = tail.source, tail.statistics, images.packed(grads[0]), kept
+        winners, gradient = winners if tail.window else ctx.saved_tensors[0], source.new_gradient()
+        terms, weight, bias = statistics.differentiate(chosen, errors, winners) if statistics else (None,) * 3
+        tensors = gradient, statistics.counts if statistics else None, terms, errors, winners
+        _backward(source.x, source.weights, source.form, *tensors, *tail.windows[1:])
+        return None, None, None, weight, bias, *source.gradients(gradient)
 
 
 class _PooledConvolution(torch.autograd.Function):
     """One node from a convolution's inputs to the maxima, so that backward need visit only the winners."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, done: convolution.Done, tail: Tail, window: tuple[int, ...]
-    ) -> Tensor:
-        out, winners, _ = tail._maxima(window)
-        ctx.save_for_backward(winners)
-        ctx.done, ctx.window = done, window
-        return out
+    def forward(ctx: Any, into: Tensor | None, tail: Tail, kept: list, call: convolution.Call, *inputs: Any) -> Tensor:
+        ctx.work = call, tail.window, kept
+        return _result(ctx, into, tail)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (call, window, kept), ctx.work = ctx.work, None
+        if grads[0] is None:
+            return (None,) * 7
         first_order()
-        errors, done, ctx.done = images.packed(grads[0]), ctx.done, None
-        return *done.pooled_gradients(errors, *ctx.saved_tensors, ctx.window, ctx.needs_input_grad), None, None, None
+        errors, wanted = images.packed(grads[0]), ctx.needs_input_grad[4:]
+        return None, None, None, None, *call.pooled_gradients(errors, kept[0], window, wanted)
 
 
 @helper
@@ -130,72 +132,83 @@ def _terms(terms: int, start: int, channels: int, count: int, slope: float) -> t
 @kernel
 def _forward(
     x: int,
+    weights: int,
+    form: Form,
     terms: int,
     out: int,
     winners: int,
     chosen: int,
     relu: bool,
-    samples: int,
-    size: int,
-    channels: int,
     corners: np.ndarray,
     taps: np.ndarray,
 ) -> None:
     """`winners` gets each maximum's tap, from 1, or 0 for the ReLU's zero; `chosen` its input. Either may be null."""
-    zero, place = zeros(LANES), 0
+    zero, (memory, room), width, channels = zeros(LANES), new_room(form), form.width, form.parts * form.width
     floor, nobody, one = full(zero, 0 if relu else -np.inf), full(zero, 0 if relu else 1), full(zero, 1)
-    for sample in range(samples):
-        for corner in corners:
-            for lane in range(0, channels, LANES):
-                count, start = channels - lane, x + 4 * (sample * size + corner + lane)
-                centre, slope, shift, _ = _terms(terms, 4 * sample * channels + lane, channels, count, 1.0)
-                best, winner, source, number = floor, nobody, zero, zero
-                for tap in range(len(taps)):
-                    pixel, number = load(zero, at(start, taps[tap]), count), number + one
-                    value = fused(pixel - centre, slope, shift)
-                    winner, source = where_above(value, best, number, winner), where_above(value, best, pixel, source)
-                    best = where_above(value, best, value, best)
-                store(at(out, place + lane), best, count)
-                if winners:
-                    store(at(winners, place + lane), winner, count)
-                if chosen:
-                    store(at(chosen, place + lane), source, count)
-            place += channels
+    for sample in range(form.samples):
+        for part in range(form.parts):
+            pixels, place = plane(x, weights, form, sample, part, room), sample * len(corners) * channels + part * width
+            for corner in corners:
+                for lane in range(0, width, LANES):
+                    count, start = width - lane, pixels + 4 * (corner + lane)
+                    first = 4 * sample * channels + part * width + lane
+                    centre, slope, shift, _ = _terms(terms, first, channels, count, 1.0)
+                    best, winner, source, number = floor, nobody, zero, zero
+                    for tap in range(len(taps)):
+                        pixel, number = load(zero, at(start, taps[tap]), count), number + one
+                        value = fused(pixel - centre, slope, shift)
+                        winner = where_above(value, best, number, winner)
+                        source, best = where_above(value, best, pixel, source), where_above(value, best, value, best)
+                    store(at(out, place + lane), best, count)
+                    if winners:
+                        store(at(winners, place + lane), winner, count)
+                    if chosen:
+                        store(at(chosen, place + lane), source, count)
+                place += channels
+    memory[0] = 0  # Numba frees an array after its last use by name.
 
 
 @kernel
 def _backward(
-    back: int,
     x: int,
+    weights: int,
+    form: Form,
+    gradient: int,
+    counts: int,
     terms: int,
     errors: int,
     winners: int,
-    samples: int,
-    size: int,
-    channels: int,
     corners: np.ndarray,
     taps: np.ndarray,
     rest: np.ndarray,
 ) -> None:
     """Each error goes to its window's winner. With statistics, every pixel also gets a part through them."""
-    zero, place = zeros(LANES), 0
+    zero, (memory, room), width, channels = zeros(LANES), new_room(form), form.width, form.parts * form.width
     one = full(zero, 1)
-    for sample in range(samples):
-        for corner in corners:
-            for lane in range(0, channels, LANES):
-                count, number = channels - lane, zero
-                centre, slope, shift, factor = _terms(terms, 4 * sample * channels + lane, channels, count, 0.0)
-                error = load(zero, at(errors, place + lane), count)
-                winner = load(zero, at(winners, place + lane), count) if winners else one
-                winner = where_above(winner, zero, one, zero) if len(taps) == 1 else winner
-                for tap in range(len(taps)):
-                    pixel, number = sample * size + corner + taps[tap] + lane, number + one
-                    value = fused(load(zero, at(x, pixel), count) - centre, slope, shift) if x else zero
-                    store(at(back, pixel), where_equal(winner, number, fused(error, factor, value), value), count)
-            place += channels
-        for corner in rest:
-            for lane in range(0, channels, LANES):
-                count, pixel = channels - lane, sample * size + corner + lane
-                centre, slope, shift, _ = _terms(terms, 4 * sample * channels + lane, channels, count, 0.0)
-                value = fused(load(zero, at(x, pixel), count) - centre, slope, shift) if x else zero
-                store(at(back, pixel), value, count)
+    for sample in range(form.samples):
+        for part in range(form.parts):
+            if weights and not is_real(counts, part, sample):
+                continue
+            pixels, place = plane(x, weights, form, sample, part, room), sample * len(corners) * channels + part * width
+            back, first = room if weights else gradient + pixels - x, 4 * sample * channels + part * width
+            for corner in corners:
+                for lane in range(0, width, LANES):
+                    count, number = width - lane, zero
+                    centre, slope, shift, factor = _terms(terms, first + lane, channels, count, 0.0)
+                    error = load(zero, at(errors, place + lane), count)
+                    winner = load(zero, at(winners, place + lane), count) if winners else one
+                    winner = where_above(winner, zero, one, zero) if len(taps) == 1 else winner
+                    for tap in range(len(taps)):
+                        pixel, number = corner + taps[tap] + lane, number + one
+                        value = fused(load(zero, at(pixels, pixel), count) - centre, slope, shift) if terms else zero
+                        store(at(back, pixel), where_equal(winner, number, fused(error, factor, value), value), count)
+                place += channels
+            for corner in rest:
+                for lane in range(0, width, LANES):
+                    count, pixel = width - lane, corner + lane
+                    centre, slope, shift, _ = _terms(terms, first + lane, channels, count, 0.0)
+                    value = fused(load(zero, at(pixels, pixel), count) - centre, slope, shift) if terms else zero
+                    store(at(back, pixel), value, count)
+            if weights:
+                add_gradient(x, gradient, form, sample, part, room)
+    memory[0] = 0

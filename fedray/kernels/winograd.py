@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedray.kernels import first_order, images, tiles
 from fedray.kernels.matrices import band
-from fedray.kernels.simd import helper, kernel, routine
+from fedray.kernels.simd import LANES, at, entry, helper, kernel, routine, store, zeros
 from fedray.kernels.tiles import SIDE, SLOTS, TERMS, whole
 
 _BAND_FLOATS = 2**16
@@ -45,8 +45,12 @@ def _geometry(shape: tuple, outputs: int, clients: int, padding: tuple) -> tuple
 
 class Winograd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, padding: tuple) -> Tensor:
-        shape, ctx.places = _geometry(x.shape, len(weight), clients, padding)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, padding: tuple, counts: Tensor | None
+    ) -> Tensor:
+        """A client's samples past its count are taken for zeros."""
+        shape, places = _geometry(x.shape, len(weight), clients, padding)
+        ctx.places = counts, *places
         source, out = images.packed(x), images.empty(shape)
         turned = weight.unflatten(0, (clients, -1)).movedim(1, -1).contiguous()
         _forward(out, source, turned, *ctx.places)
@@ -60,7 +64,7 @@ class Winograd(torch.autograd.Function):
         back = images.empty(source.shape).zero_() if wanted[0] else None
         change = images.empty(weight.shape) if wanted[1] else None
         _backward(back, change, errors, source, images.packed(weight), *ctx.places)
-        return back, change, errors.sum((0, 2, 3)) if wanted[2] else None, None, None
+        return back, change, errors.sum((0, 2, 3)) if wanted[2] else None, None, None, None
 
 
 @helper
@@ -89,15 +93,19 @@ def _products(out: int, left: int, right: int, sizes: tuple, turned: bool, addin
 
 
 @kernel
-def _forward(out: int, x: int, weight: int, sizes: tuple, squares: np.ndarray, blocks: np.ndarray) -> None:
+def _forward(out: int, x: int, weight: int, counts: int, sizes: tuple, squares: np.ndarray, blocks: np.ndarray) -> None:
     """The weights are clients × channels × taps × outputs."""
     samples, clients, channels, outputs, step, out_step = sizes
     size, room, inputs, results, kernels = _prepare(channels, outputs, channels * whole(outputs))
     taps = (np.arange(9) * outputs).reshape(1, 9)
     for client in range(clients):
         tiles.from_weights(weight + 36 * client * channels * outputs, 9 * outputs, taps, outputs, kernels, 0, channels)
-        for first in range(0, samples * len(squares), size):
-            count = min(size, samples * len(squares) - first)
+        real = entry(counts, client) if counts else samples
+        for pixel in range(real * out_step, samples * out_step, clients * outputs):
+            for lane in range(0, outputs, LANES):
+                store(at(out, pixel + client * outputs + lane), zeros(LANES), outputs - lane)
+        for first in range(0, real * len(squares), size):
+            count = min(size, real * len(squares) - first)
             tiles.from_inputs(x + 4 * client * channels, step, squares, channels, inputs, first, count)
             _products(results, inputs, kernels, (count, channels, outputs), np.bool_(False), np.bool_(False))
             tiles.to_outputs(out + 4 * client * outputs, out_step, blocks, outputs, results, first, count)
@@ -106,7 +114,15 @@ def _forward(out: int, x: int, weight: int, sizes: tuple, squares: np.ndarray, b
 
 @kernel
 def _backward(
-    back: int, change: int, errors: int, x: int, weight: int, sizes: tuple, squares: np.ndarray, blocks: np.ndarray
+    back: int,
+    change: int,
+    errors: int,
+    x: int,
+    weight: int,
+    counts: int,
+    sizes: tuple,
+    squares: np.ndarray,
+    blocks: np.ndarray,
 ) -> None:
     """The weights and their gradient are clients × outputs × taps × channels. Either result may be null."""
     samples, clients, channels, outputs, step, out_step = sizes
@@ -115,8 +131,9 @@ def _backward(
     for client in range(clients):
         own = 36 * client * channels * outputs
         tiles.from_weights(weight + own, 9 * channels, taps, channels, kernels, 0, outputs if back else 0)
-        for first in range(0, samples * len(squares), size):
-            count = min(size, samples * len(squares) - first)
+        real = entry(counts, client) if counts else samples
+        for first in range(0, real * len(squares), size):
+            count = min(size, real * len(squares) - first)
             tiles.from_outputs(errors + 4 * client * outputs, out_step, blocks, outputs, results, first, count)
             if change:
                 tiles.from_inputs(x + 4 * client * channels, step, squares, channels, inputs, first, count)

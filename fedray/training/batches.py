@@ -1,6 +1,5 @@
 """The order in which a stack of clients sees its data."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,13 +20,16 @@ class Batch:
     counts: list[int]
     moves: np.ndarray | None
 
+    def uneven_counts(self, device: torch.device) -> Tensor | None:
+        """None if there is no padding."""
+        return torch.tensor(self.counts, device=device) if min(self.counts) < len(self.rows) else None
 
-@functools.lru_cache(256)
-def sample_shares(counts: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """As samples × clients: 1 for a real sample and 0 for padding, and each one's part in its client's mean."""
-    sizes = torch.tensor(counts, device=device)
-    real = (torch.arange(max(counts), device=device)[:, None] < sizes).float()
-    return real, real / sizes
+
+def sample_shares(losses: Tensor, counts: Tensor | None) -> Tensor:
+    """Each sample's part in its client's mean, as samples × clients. Padding has none."""
+    if counts is None:
+        return torch.full_like(losses, 1 / len(losses))
+    return (torch.arange(len(losses), device=losses.device)[:, None] < counts) / counts
 
 
 def batches(shares: list[np.ndarray], rngs: list[np.random.Generator], local: Local, rank: int) -> Iterator[Batch]:

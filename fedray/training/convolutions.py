@@ -9,7 +9,7 @@ from torch import Tensor
 from fedray import kernels
 from fedray.errors import RunError
 from fedray.kernels import taps, winograd
-from fedray.kernels.convolution import Convolution, geometry
+from fedray.kernels.convolution import Call, geometry
 from fedray.training import gpu_forms
 from fedray.training.folding import Folding, each_axis, is_frozen
 from fedray.training.products import MIN_WEIGHTS, Matrices, Plan, Product, TapProducts, plan_convolution
@@ -89,7 +89,7 @@ def _frozen(fold: Folding, layer: Layer) -> Tensor | None:
 def _winograd(fold: Folding, layer: Layer) -> Tensor | None:
     x, weight, bias, stride, padding, _ = layer
     if layer.usual and stride == (1, 1) and winograd.pays(x.shape, weight.shape, fold.clients, padding):
-        return winograd.Winograd.apply(x, weight, bias, fold.clients, padding)
+        return winograd.Winograd.apply(x, weight, bias, fold.clients, padding, fold.counts_of(x))
     return None
 
 
@@ -108,7 +108,7 @@ def _thin(fold: Folding, layer: Layer) -> Tensor | None:
     if weight.numel() >= MIN_WEIGHTS * fold.clients:
         return None
     places = geometry(x.shape, weight.shape, bias is not None, fold.clients, *steps)
-    return Convolution.apply(x, weight, bias, places) if places.valid else None
+    return fold.promise(Call(x, weight, bias, places)) if places.valid else None
 
 
 def _on_gpu(fold: Folding, layer: Layer) -> Tensor | None:

@@ -16,13 +16,17 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedray.kernels.convolution import Call
+from fedray.kernels.planes import Planes, Recomputed, Stored
 from fedray.kernels.tails import Tail, suits_tail
 from fedray.models.layout import Slot
 from fedray.training.products import Deferred, Gradient, Matrices
 
 RELUS = (functional.relu, torch.relu)
 POOLS = {functional.max_pool2d: 4, functional.max_pool3d: 5}
-"""With the dimensions of their inputs. The rules of these and of ReLUs settle promises themselves."""
+"""With the dimensions of their inputs."""
+_PATIENT = {*RELUS, *POOLS, functional.batch_norm, functional.group_norm, Tensor.dim}
+"""These read no promised numbers, or their rules first pay what they read."""
 
 
 def each_axis(value: Any, image: Tensor) -> tuple:
@@ -33,6 +37,11 @@ def each_axis(value: Any, image: Tensor) -> tuple:
 def is_frozen(weight: Tensor, input: Tensor) -> bool:
     """A stack puts plain tensors in place of the parameters that train, so those that remain are frozen."""
     return isinstance(weight, torch.nn.Parameter) and not torch.is_autocast_enabled(input.device.type)
+
+
+def _counts_a_batch(func: Callable, args: tuple) -> bool:
+    """As BatchNorm does between a convolution and its own function. Only floats are ever promised."""
+    return func is Tensor.add_ and args[0].dtype is torch.long and isinstance(args[-1], int)
 
 
 @dataclass
@@ -57,7 +66,8 @@ class Leaf:
 class Folding(TorchFunctionMode):
     def __init__(
         self,
-        counts: list[int],
+        shape: tuple[int, ...],
+        counts: Tensor | None,
         leaves: dict[int, Leaf],
         rules: dict[Callable, Callable],
         compiled: bool,
@@ -65,19 +75,19 @@ class Folding(TorchFunctionMode):
         frozen: dict[tuple, Tensor],
     ) -> None:
         super().__init__()
+        self.samples, self.clients = shape
         self.counts = counts
-        """Each client's real samples. Rows past its count are padding."""
-        self.clients = len(counts)
+        """Each client's real samples, past which its rows are padding. None if all rows are real."""
         self.leaves = leaves
         self.rules, self.compiled = rules, compiled
         self.keep_statistics = keep_statistics
         self.frozen = frozen
         """The live taps of frozen kernels, cut out once."""
-        self.promises: dict[int, tuple[weakref.ref, Tail]] = {}
+        self.promises: dict[int, tuple[weakref.ref, Tail | Call, Callable[[Tensor], None]]] = {}
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         rule = self.rules.get(func)
-        if self.promises and func not in RELUS and func not in POOLS:
+        if self.promises and func not in _PATIENT and not _counts_a_batch(func, args):
             self.pay()
         return func(*args, **(kwargs or {})) if rule is None else rule(self, func, *args, **(kwargs or {}))
 
@@ -88,18 +98,28 @@ class Folding(TorchFunctionMode):
     def takes_tail(self, x: Tensor, *per_channel: Tensor | None) -> bool:
         return self.compiled and suits_tail(x, *per_channel)
 
-    def promise(self, tail: Tail, into: Tensor | None = None) -> Tensor:
-        """A result that is worked out only if the model still holds it at a call that cannot be added to the tail."""
-        out = tail.promise(into)
-        self.promises[id(out)] = weakref.ref(out), tail
+    def counts_of(self, x: Tensor) -> Tensor | None:
+        return self.counts if len(x) == self.samples else None
+
+    def promise(self, work: Tail | Call, *into: Tensor) -> Tensor:
+        """A result that is worked out only if the model still holds it at a call that cannot be joined to it."""
+        out, write = work.promise(*into)
+        self.promises[id(out)] = weakref.ref(out), work, write
         return out
 
-    def owed(self, tensor: Tensor) -> Tail | None:
-        promised, tail = self.promises.get(id(tensor), (None, None))
-        return tail if promised and promised() is tensor else None
+    def owed(self, tensor: Tensor) -> Tail | Call | None:
+        promised, work, _ = self.promises.get(id(tensor), (None, None, None))
+        return work if promised and promised() is tensor else None
+
+    def planes(self, x: Tensor) -> Planes:
+        """The input of a normalisation."""
+        if isinstance(call := self.owed(x), Call) and Recomputed.pays(call):
+            return Recomputed(call)
+        self.pay()
+        return Stored(x)
 
     def pay(self) -> None:
         while self.promises:
-            promised, tail = self.promises.popitem()[1]
+            promised, _, write = self.promises.popitem()[1]
             if (out := promised()) is not None:
-                tail.write(out)
+                write(out)

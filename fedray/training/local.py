@@ -1,6 +1,5 @@
 """The one training loop. It trains a stack of clients, and knows no algorithm."""
 
-import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,6 +17,11 @@ from fedray.training.stack import Network, Stack
 from fedray.vectors import Weights
 
 
+def _purpose(local: Local, replay: bool) -> tuple:
+    """What a recorded step depends on. The trials of a study often agree in it."""
+    return local.model_dump(exclude={"epochs", "steps", "lr", "lr_schedule", "lr_decay"}), replay
+
+
 class Trainer:
     """Trains one stack after another in the same memory, so that a step recorded for one serves them all."""
 
@@ -28,6 +32,10 @@ class Trainer:
         self.replays = Replays(self.stack)
         entries = STACK_LIMITS[network.device.type].replayed if replay and network.layout.replayable else 0
         self.most_replayed = entries // network.layout.activations
+        self.purpose = _purpose(local, replay)
+
+    def serves(self, local: Local, clients: int, replay: bool) -> bool:
+        return clients <= self.stack.capacity and self.purpose == _purpose(local, replay)
 
     def train(
         self,
@@ -44,19 +52,19 @@ class Trainer:
         with stack.holding(models, most_rows if optimiser.is_plain(corrections) else None):
             optimiser.begin(lr, corrections)
             for batch in batches:
-                counts, step = tuple(batch.counts), functools.partial(self._step, batch.counts)
-                images, labels = feed.images(batch.rows, batch.moves), feed.labels(batch.rows)
-                inputs = (images, labels, *sample_shares(counts, self.network.device))
-                # A step with unequal batches is seldom seen twice.
-                if len(set(counts)) == 1 and sum(counts) <= self.most_replayed:
-                    self.replays.run((counts, stack.form, optimiser.form), len(counts), step, inputs)
+                (rows, clients), counts = batch.rows.shape, batch.uneven_counts(self.network.device)
+                inputs = feed.images(batch.rows, batch.moves), feed.labels(batch.rows), counts
+                if rows * clients <= self.most_replayed:
+                    key = rows, clients, counts is None, stack.form, optimiser.form
+                    self.replays.run(key, clients, self._step, inputs)
                 else:
-                    step(*inputs)
-                stack.advance(max(counts))
-                samples[: len(counts)] += counts
+                    self._step(*inputs)
+                stack.advance(rows)
+                samples[:clients] += batch.counts
         return self.totals[: len(models)].cpu().numpy() / samples
 
-    def _step(self, counts: list[int], images: Tensor, labels: Tensor, real: Tensor, shares: Tensor) -> None:
-        losses = Feed.losses(self.stack.forward(images, counts), labels)
-        self.optimiser.step(self.stack.backward(losses, shares), len(counts))
-        self.totals[: len(counts)].add_((losses.detach() * real).sum(0))
+    def _step(self, images: Tensor, labels: Tensor, counts: Tensor | None) -> None:
+        losses, clients = Feed.losses(self.stack.forward(images, counts), labels), images.shape[1]
+        shares = sample_shares(losses, counts)
+        self.optimiser.step(self.stack.backward(losses, shares), clients)
+        self.totals[:clients].add_((losses.detach() if counts is None else losses.detach() * (shares > 0)).sum(0))

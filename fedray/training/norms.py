@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedray.kernels import images
-from fedray.kernels.normalisation import Statistics, by_channel, by_sample
+from fedray.kernels.normalisation import Running, Statistics, by_channel, by_sample
 from fedray.kernels.tails import Tail
 from fedray.training.folding import Folding
 
@@ -23,10 +22,11 @@ def group_norm(
 ) -> Tensor:
     groups = num_groups * fold.clients
     if fold.takes_tail(input, weight, bias) and input.shape[1] % groups == 0:
-        x = images.packed(input)
-        return fold.promise(Tail(x, Statistics(x, weight, bias, by_sample(*x.shape[:2], groups), eps)))
+        source, table = fold.planes(input), by_sample(*input.shape[:2], groups)
+        return fold.promise(Tail(source, Statistics(source, None, weight, bias, table, eps, Running())))
+    fold.pay()
     if input.dim() == 2 and fold.clients > 1:
-        return func(input.reshape(max(fold.counts), -1), groups, weight, bias, eps).view_as(input)
+        return func(input.reshape(fold.samples, -1), groups, weight, bias, eps).view_as(input)
     return func(input, groups, weight, bias, eps)
 
 
@@ -59,14 +59,15 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """In a batch of one sample, the running statistics are used and left alone."""
-    longest = max(fold.counts)
-    x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
-    momentum = momentum if fold.keep_statistics else 0.0
-    if training and len(x) == longest and fold.takes_tail(x, weight, bias, running_mean, running_var):
+    longest, momentum = fold.samples, momentum if fold.keep_statistics else 0.0
+    if len(input) == longest and fold.takes_tail(input, weight, bias, running_mean, running_var):
         assert weight is not None and bias is not None
-        x, groups = images.packed(x), by_channel(tuple(fold.counts), x.shape[1])
-        return fold.promise(Tail(x, Statistics(x, weight, bias, groups, eps, (running_mean, running_var, momentum))))
-    if not training or min(fold.counts) == longest:
+        source, table = fold.planes(input), by_channel(*input.shape[:2])
+        running = Running(running_mean, running_var, momentum, not training)
+        return fold.promise(Tail(source, Statistics(source, fold.counts, weight, bias, table, eps, running)))
+    fold.pay()
+    x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
+    if not training or fold.counts is None:
         out = func(
             x,
             running_mean,
@@ -84,7 +85,7 @@ def batch_norm(
 
 def _ragged_batch_norm(
     x: Tensor,
-    counts: list[int],
+    counts: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None,
@@ -93,7 +94,7 @@ def _ragged_batch_norm(
     eps: float,
 ) -> Tensor:
     """BatchNorm that sees only each client's real samples."""
-    samples = torch.tensor(counts, device=x.device).repeat_interleave(x.shape[1] // len(counts))
+    samples = counts[:, None].expand(-1, x.shape[1] // len(counts)).flatten()
     values = samples * x[0, 0].numel()
     real = (torch.arange(len(x), device=x.device)[:, None] < samples) / values
     per_channel = (-1, *(1,) * (x.dim() - 2))

@@ -20,7 +20,7 @@ def logits(network: Network, weights: Weights, feed: Feed, rows: np.ndarray) -> 
     size = min(max(_ACTIVATIONS_IN_A_BATCH[network.device.type] // network.layout.activations, 8), 1024)
     with network.stack([weights], "predict") as stack, torch.no_grad():
         parts = (rows[start : start + size, None] for start in range(0, len(rows), size))
-        return torch.cat([stack.forward(feed.images(part), [len(part)])[:, 0] for part in parts]).cpu().numpy()
+        return torch.cat([stack.forward(feed.images(part))[:, 0] for part in parts]).cpu().numpy()
 
 
 def guide_pass(network: Network, weights: Weights, feed: Feed, batch_size: int) -> GuidePass:
@@ -30,7 +30,7 @@ def guide_pass(network: Network, weights: Weights, feed: Feed, batch_size: int) 
         totals, mean_loss = [torch.zeros_like(tensor) for tensor in stack.parameters[: len(slots)]], 0.0
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size, None]
-            loss = feed.losses(stack.forward(feed.images(rows), [len(rows)]), feed.labels(rows)).sum() / len(order)
+            loss = feed.losses(stack.forward(feed.images(rows)), feed.labels(rows)).sum() / len(order)
             for total, gradient in zip(totals, stack.backward(loss)):
                 gradient.add_to(total)
             mean_loss += loss.item()
@@ -43,9 +43,9 @@ def sensitivities(network: Network, models: list[Weights], feed: Feed, batches: 
     with network.stack(models, "score") as stack:
         means = [torch.zeros_like(tensor) for tensor in stack.parameters]
         for batch in batches:
-            outputs = stack.forward(feed.images(batch.rows), batch.counts)
-            _, shares = sample_shares(tuple(batch.counts), network.device)
-            for mean, gradient in zip(means, stack.backward(outputs.square().mean(2), shares)):
+            counts = batch.uneven_counts(network.device)
+            squares = stack.forward(feed.images(batch.rows), counts).square().mean(2)
+            for mean, gradient in zip(means, stack.backward(squares, sample_shares(squares, counts))):
                 active = mean[: len(batch.counts)]
                 active.lerp_(gradient.value(active).abs(), 1 - SENSITIVITY_DECAY)
     return torch.cat(means, dim=1).cpu().numpy()

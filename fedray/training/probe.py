@@ -143,20 +143,21 @@ class _Trial:
             while len(self.expected) < clients:
                 self.expected.append(self._run_plain(len(self.expected)))
             expected, counts = self.expected[:clients], self.counts[:clients]
+            uneven = torch.tensor(counts) if clients > 1 else None
             # A checkpointed block would be run again in backward, where nothing is redirected.
             unhooked = torch.autograd.graph.disable_saved_tensors_hooks("The model is checkpointed.")
             with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch(), unhooked:
-                outputs = stack.forward(self.images[:, :clients], counts)
+                outputs = stack.forward(self.images[:, :clients], uneven)
                 gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
                 flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)
                 buffers = torch.from_numpy(stack.buffer_values())
             if clients > 1:  # However faintly one client's images reach the other's outputs, some bit will show it.
                 others = self.images * torch.tensor([1.0, -30.0]).view(2, *(1,) * (self.images.dim() - 2))
                 with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():
-                    if not stack.forward(others, counts)[:, 0].equal(outputs[:, 0]):
+                    if not stack.forward(others, uneven)[:, 0].equal(outputs[:, 0]):
                         return False
             with network.stack([pack(expected[0]["before"], layout)], "predict") as stack, torch.no_grad(), _Watch():
-                checks = [(stack.forward(self.images[:, :1], counts[:1])[:, 0], expected[0]["predict"], 1e-3)]
+                checks = [(stack.forward(self.images[:, :1])[:, 0], expected[0]["predict"], 1e-3)]
         except Exception:  # Whatever the model cannot do in this form, it will do in a plainer one.
             return False
         for client, one in enumerate(expected):

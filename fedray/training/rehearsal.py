@@ -41,7 +41,7 @@ def _rehearse(stack: Stack, images: Tensor) -> bool:
     found, start = torch.empty(stack.capacity, stack.network.layout.size), [buffer.clone() for buffer in stack.buffers]
 
     def run() -> None:
-        outputs = stack.forward(images, [_SAMPLES] * stack.capacity)
+        outputs = stack.forward(images)
         gradients = stack.backward(outputs.sin().sum())
         torch.cat([gradient.value(like) for gradient, like in zip(gradients, stack.parameters)], dim=1, out=found)
 

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 import torch
-from torch import Tensor
 
 from fedray.training.stack import Stack
 from fedray.training.tape import Scratch, Tape
@@ -23,18 +22,18 @@ Action = Callable[[], None]
 class Replays:
     def __init__(self, stack: Stack) -> None:
         self.stack, self.sightings = stack, Counter[Hashable]()
-        self.recordings: dict[Hashable, tuple[tuple[Tensor, ...], Action]] = {}
+        self.recordings: dict[Hashable, tuple[tuple, Action]] = {}
         self.room = _MOST_RECORDINGS
         """How many more may be made. None are after one has failed."""
         # Steps never overlap, so all recordings share their scratch memory.
         self.memory = torch.cuda.graph_pool_handle() if stack.network.device.type == "cuda" else Scratch()
 
-    def run(self, key: Hashable, clients: int, step: Callable[..., None], inputs: tuple[Tensor, ...]) -> None:
+    def run(self, key: Hashable, clients: int, step: Callable[..., None], inputs: tuple) -> None:
         """Steps with one key must run the same operations on the same memory. A recording keeps the inputs."""
         if key in self.recordings:
             held, play = self.recordings[key]
             for old, new in zip(held, inputs):
-                if old is not new:
+                if old is not None:
                     old.copy_(new)
             return play()
         if self.room:

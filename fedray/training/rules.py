@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedray.kernels import images
+from fedray.kernels.planes import Stored
 from fedray.kernels.tails import Tail
 from fedray.training import gpu_forms, norms
 from fedray.training.convolutions import convolution
@@ -35,11 +35,12 @@ def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: 
 
 
 def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
-    tail = fold.owed(input)
-    if tail is None and (inplace or not fold.takes_tail(input)):
-        fold.pay()
-        return func(input, inplace=True) if inplace else func(input)
-    return fold.promise(replace(tail or Tail(images.packed(input)), relu=True), input if inplace else None)
+    if isinstance(tail := fold.owed(input), Tail):
+        return fold.promise(replace(tail, relu=True), *[input] * inplace)
+    fold.pay()
+    if inplace:
+        return func(input, inplace=True)
+    return fold.promise(Tail(Stored(input), relu=True)) if fold.takes_tail(input) else func(input)
 
 
 def _max_pool(
@@ -56,9 +57,11 @@ def _max_pool(
     tail, window = fold.owed(input), each_axis(kernel_size, input)
     tiles = each_axis(stride or kernel_size, input) == window and (padding, dilation, ceil_mode) == (0, 1, False)
     fits = input.dim() == POOLS[func] == len(window) + 2 and all(0 < a <= b for a, b in zip(window, input.shape[2:]))
-    if tiles and fits and (tail or fold.takes_tail(input)):
-        return (tail or Tail(images.packed(input))).pool(window)
+    if tiles and fits and isinstance(tail, Tail) and not tail.window:
+        return fold.promise(replace(tail, window=window))
     fold.pay()
+    if tiles and fits and fold.takes_tail(input):
+        return fold.promise(Tail(Stored(input), window=window))
     if input.is_cuda and input.dim() == POOLS[func] == 5:
         sizes = [each_axis(value, input) for value in (kernel_size, stride or kernel_size, padding, dilation)]
         return gpu_forms.max_pool3d(input, sizes, ceil_mode)

@@ -139,9 +139,12 @@ class Stack:
         for layer in self.deferred.values():
             layer.used += samples
 
-    def forward(self, images: Tensor, counts: list[int]) -> Tensor:
-        """Samples × clients × outputs, from samples × clients × channels × …, for the first `len(counts)` clients."""
-        network, clients = self.network, len(counts)
+    def forward(self, images: Tensor, counts: Tensor | None = None) -> Tensor:
+        """Samples × clients × outputs, from samples × clients × channels × …, for the stack's first clients.
+
+        `counts` gives each one's real samples, if some are padding.
+        """
+        network, shape, clients = self.network, images.shape[:2], images.shape[1]
         if clients != self.active:
             self.activate(clients)
         if network.channels_last and clients > 1 and kernels.suit(images):
@@ -153,12 +156,12 @@ class Stack:
         rules = FOLDING_RULES if network.layout.rewritten else PLAIN_RULES
         with (
             torch.autocast(network.device.type, torch.bfloat16) if network.mixed else contextlib.nullcontext(),
-            Folding(counts, self.leaves, rules, network.layout.compiled, self.mode == "train", network.frozen),
+            Folding(shape, counts, self.leaves, rules, network.layout.compiled, self.mode == "train", network.frozen),
         ):
             outputs = network.module(folded)
         network.passes += 1
         if self.mode == "train":
-            self._settle(counts)
+            self._settle(len(images), counts)
         return outputs.float().reshape(len(images), clients, -1)
 
     def backward(self, losses: Tensor, shares: Tensor | None = None) -> list[Gradient]:
@@ -213,7 +216,7 @@ class Stack:
             {leaf.slot.name: leaf.tensor for leaf in leaves} | {n: b.data for n, b in self.bound_buffers.items()}
         )
 
-    def _settle(self, counts: list[int]) -> None:
+    def _settle(self, samples: int, counts: Tensor | None) -> None:
         """Take back any tensor that the model replaced rather than changed in place, as max-norm constraints do."""
         for leaf in self.leaves.values():
             if leaf.tensor.data_ptr() != leaf.values.data_ptr():
@@ -223,9 +226,8 @@ class Stack:
             table, key = self.network.places[name][0]
             if table[key].data_ptr() != bound.data_ptr():
                 table[key] = bound.data.copy_(table[key].detach())
-            if 1 in counts and key == "num_batches_tracked":
-                singles = 1 if max(counts) == 1 else torch.tensor(counts, device=bound.device).eq(1).long()
-                bound.view(-1).sub_(singles).clamp_(min=0)
+            if key == "num_batches_tracked" and (samples == 1 or counts is not None):
+                bound.view(-1).sub_(1 if counts is None else counts.eq(1).long()).clamp_(min=0)
 
 
 def _folded(values: Tensor, slot: Slot) -> Tensor:

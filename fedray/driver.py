@@ -111,6 +111,8 @@ def execute(
             stopped = _follow(settings, crew, display, on_round)
             files.write_json(folder.result, {**crew.call("finish", role.test), "mlflow_run_id": None})
             if role.parent is None if settings.tracking.report is None else settings.tracking.report:
+                if settings.tracking.enabled:
+                    session.mirror.hurry()
                 from fedray.reports.run import write_report
 
                 write_report(folder)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedray import kernels
 from fedray.client import Clients
 from fedray.data.dataset import Dataset
 from fedray.errors import contained
 from fedray.experiment import Experiment
 from fedray.grouping import fold
+from fedray.kernels import convolution
 from fedray.messages import Blueprint, Reply
 from fedray.models import building, export, lora
 from fedray.models.layout import Layout
@@ -39,6 +41,12 @@ class Host:
     @property
     def progress(self) -> int:
         return self.clients.network.passes if self.clients else -1
+
+    def warm_up(self) -> None:
+        """Numba takes a second to load, which would otherwise come after another actor's probe and not beside it."""
+        with pinned(1):
+            if self.device.type == "cpu" and kernels.suit():
+                convolution.fold(torch.zeros(1, 1, 1, 1))
 
     def load(self, experiment: Experiment, dataset: Dataset) -> None:
         """Turn to another run. Data, a model and recorded steps that the last one used too are kept."""

@@ -94,7 +94,7 @@ def _form(places: Geometry) -> Form:
 
 
 @helper
-def new_room(form: Form) -> tuple[np.ndarray, int]:
+def new_room(form: Form) -> tuple[np.ndarray, np.intp]:
     """Memory for a plane that is worked out, and its address."""
     room = np.empty(len(form.rows) * form.step + 16, np.float32)
     return room, (np.intp(room.ctypes.data) + 63) // 64 * 64
@@ -126,7 +126,7 @@ def add_gradient(x: int, gradient: int, form: Form, sample: int, part: int, erro
 
 
 @helper
-def _at(table: np.ndarray) -> int:
+def _at(table: np.ndarray) -> np.intp:
     return np.intp(table.ctypes.data)
 
 

@@ -1,9 +1,7 @@
 """The two kinds of Ray actor. Both only wrap code that also runs without Ray."""
 
-import ctypes
 import os
 import pickle
-import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import ray
 
 from fedray.errors import contained
 from fedray.messages import Blueprint
+from fedray.process import keep_freed_memory, loading_for_good
 from fedray.runtime.ray_pool import RayPool
 from fedray.server import Server
 
@@ -25,25 +24,19 @@ class Context:
     dataset: Any
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc hands large blocks back at once, and every batch then pays to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
-        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
 @ray.remote(max_restarts=-1, concurrency_groups={"control": 1})
 class ClientActor:
     """Hosts any number of clients, a stack at a time."""
 
     def __init__(self) -> None:
-        _keep_freed_memory()
-        import torch
+        keep_freed_memory()
+        with loading_for_good():
+            import torch
 
-        from fedray.host import Host
+            from fedray.host import Host
 
-        self.host = Host("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
+            self.host = Host("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
+            self.host.warm_up()
         self.context = Context(None, None)
         self.cancelled = -1
 
@@ -75,7 +68,7 @@ class ServerActor:
     """Runs on the driver's node, where the run folder is."""
 
     def __init__(self, patient: bool) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         self.pool = RayPool(patient)
 
     def enlist(self, actors: list[Any]) -> None:

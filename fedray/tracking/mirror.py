@@ -56,7 +56,9 @@ class Mirror:
                 stderr=subprocess.DEVNULL,
                 text=True,
                 env={**_IMPATIENT, **os.environ, **QUIET_MLFLOW, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # It outlives Ctrl-C for long enough to mark its runs as killed.
+                # It outlives Ctrl-C for long enough to mark its runs as killed. In a session of its own, Linux would
+                # give it as much time as all the actors together, however nice it was.
+                process_group=0,
             )
             self.posted = False
             threading.Thread(target=self._listen, args=(self.process, self.replies), daemon=True).start()
@@ -64,6 +66,10 @@ class Mirror:
     def post(self, entry: Entry) -> None:
         """While its status is RUNNING, a folder's new rounds are logged every few seconds."""
         self._send({**asdict(entry), "posted": time.time()})
+
+    def hurry(self) -> None:
+        """Start storing what was posted, without waiting for it."""
+        self._send({"flush": False})
 
     def flush(self) -> bool:
         """Wait until all that was posted is stored, or the store has failed once more. Returns which."""

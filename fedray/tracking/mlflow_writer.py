@@ -18,6 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from fedray import files
+from fedray.process import loading_for_good
 from fedray.tracking import places
 from fedray.tracking.folder import RunFolder
 from fedray.tracking.mirror import Entry
@@ -81,21 +82,21 @@ def copy(entry: Entry) -> None:
             ]
             client.log_batch(run_id, metrics=metrics)
 
-        history = folder.history(after=int(logged.get("round", 0)))
+        ended, history = folder.result.exists(), folder.history(after=int(logged.get("round", 0)))
         for start in range(0, len(history), _ROUNDS_IN_A_BATCH):
             log(history[start : start + _ROUNDS_IN_A_BATCH], "round")
+        if ended:
+            result = {**folder.read("result.json"), "mlflow_run_id": run_id}
+            files.write_json(folder.result, result)
+            if logged.get("rounds") != result["rounds"]:
+                logged = folder.history(after=result["rounds"] - 1)[0]
+                if entry.log_model:
+                    _log_model(entry, run.info.experiment_id, run_id)
+                log([result], "rounds")
         if entry.status == "RUNNING":
             if run.info.status != "RUNNING":
                 client.update_run(run_id, "RUNNING")
         else:
-            if folder.result.exists():
-                result = {**folder.read("result.json"), "mlflow_run_id": run_id}
-                files.write_json(folder.result, result)
-                if logged.get("rounds") != result["rounds"]:
-                    logged = folder.history(after=result["rounds"] - 1)[0]
-                    if entry.log_model:
-                        _log_model(entry, run.info.experiment_id, run_id)
-                    log([result], "rounds")
             for name in _ARTIFACTS:
                 if (folder.path / name).exists():
                     client.log_artifact(run_id, str(folder.path / name))
@@ -153,7 +154,8 @@ def main() -> None:
             print(json.dumps(message), file=replies, flush=True)
 
     threading.Thread(target=read, daemon=True).start()
-    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+    with loading_for_good():
+        import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
     entries: dict[str, Entry] = {}
     failing: set[str] = set()
@@ -181,7 +183,7 @@ def main() -> None:
                     cause = places.scrub(str(error), entry.uri)
                     reply(warning=f"Cannot log to {places.redact(entry.uri)} ({cause}). Training goes on.")
         failing = down
-        if any(message and "flush" in message for message in messages):
+        if any(message and message.get("flush") for message in messages):
             reply(behind=bool(down))
         if orphaned:
             os._exit(0)

@@ -25,11 +25,11 @@ class Batch:
         return torch.tensor(self.counts, device=device) if min(self.counts) < len(self.rows) else None
 
 
-def sample_shares(losses: Tensor, counts: Tensor | None) -> Tensor:
-    """Each sample's part in its client's mean, as samples × clients. Padding has none."""
+def client_means(values: Tensor, counts: Tensor | None) -> Tensor:
+    """Of samples × clients, without the padding."""
     if counts is None:
-        return torch.full_like(losses, 1 / len(losses))
-    return (torch.arange(len(losses), device=losses.device)[:, None] < counts) / counts
+        return values.mean(0)
+    return (values * (torch.arange(len(values), device=values.device)[:, None] < counts)).sum(0) / counts
 
 
 def batches(shares: list[np.ndarray], rngs: list[np.random.Generator], local: Local, rank: int) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedray.grouping import STACK_LIMITS
 from fedray.methods.algorithms import Correction
 from fedray.settings.sections import Local
-from fedray.training.batches import Batch, sample_shares
+from fedray.training.batches import Batch, client_means
 from fedray.training.feed import Feed
 from fedray.training.optimiser import Optimiser
 from fedray.training.replay import Replays
@@ -64,7 +64,6 @@ class Trainer:
         return self.totals[: len(models)].cpu().numpy() / samples
 
     def _step(self, images: Tensor, labels: Tensor, counts: Tensor | None) -> None:
-        losses, clients = Feed.losses(self.stack.forward(images, counts), labels), images.shape[1]
-        shares = sample_shares(losses, counts)
-        self.optimiser.step(self.stack.backward(losses, shares), clients)
-        self.totals[:clients].add_((losses.detach() if counts is None else losses.detach() * (shares > 0)).sum(0))
+        losses = client_means(Feed.losses(self.stack.forward(images, counts), labels), counts)
+        self.optimiser.step(self.stack.backward(losses.sum()), len(losses))
+        self.totals[: len(losses)].add_(losses.detach() * (len(images) if counts is None else counts))

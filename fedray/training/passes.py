@@ -7,7 +7,7 @@ import torch
 
 from fedray.methods.weighting import GuidePass
 from fedray.randomness import stream
-from fedray.training.batches import Batch, sample_shares
+from fedray.training.batches import Batch, client_means
 from fedray.training.feed import Feed
 from fedray.training.stack import Network
 from fedray.vectors import Weights
@@ -45,7 +45,7 @@ def sensitivities(network: Network, models: list[Weights], feed: Feed, batches: 
         for batch in batches:
             counts = batch.uneven_counts(network.device)
             squares = stack.forward(feed.images(batch.rows), counts).square().mean(2)
-            for mean, gradient in zip(means, stack.backward(squares, sample_shares(squares, counts))):
+            for mean, gradient in zip(means, stack.backward(client_means(squares, counts).sum())):
                 active = mean[: len(batch.counts)]
                 active.lerp_(gradient.value(active).abs(), 1 - SENSITIVITY_DECAY)
     return torch.cat(means, dim=1).cpu().numpy()

@@ -164,9 +164,9 @@ class Stack:
             self._settle(len(images), counts)
         return outputs.float().reshape(len(images), clients, -1)
 
-    def backward(self, losses: Tensor, shares: Tensor | None = None) -> list[Gradient]:
-        """The gradient of the losses' weighted sum, for each segment of the layout; those of idle entries are empty."""
-        losses.backward(shares)
+    def backward(self, loss: Tensor) -> list[Gradient]:
+        """The gradient for each segment of the layout; those of idle entries are empty."""
+        loss.backward()  # Given a vector's weights, PyTorch would import SymPy.
         gradients = []
         for leaf in self.leaves.values():
             if (grad := leaf.tensor.grad) is not None:

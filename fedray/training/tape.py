@@ -19,6 +19,7 @@ from fedray import kernels
 _aten = torch.ops.aten
 _UNWRITTEN = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _ZEROS = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
+_ONES = {_aten.ones, _aten.ones_like, _aten.new_ones}
 _COPIES = {_aten.clone, _aten._to_copy}
 _MOVING = {_aten.lift_fresh, _aten.resize_, _aten.resize_as_, _aten.set_}
 """These bring in memory from Python, or move a tensor to other memory."""
@@ -132,6 +133,8 @@ def _bound(op: Any, args: tuple, kwargs: dict, outs: list, snug: bool = True) ->
         return functools.partial(op._op, *args, **kwargs)
     if op.overloadpacket in _ZEROS:
         return outs[0].zero_
+    if op.overloadpacket in _ONES:
+        return functools.partial(outs[0].fill_, 1)
     if op.overloadpacket in _COPIES:
         return functools.partial(outs[0].copy_, args[0])
     writer = _writing_form(op) if snug else None

@@ -70,34 +70,38 @@ def rounds(workloads, scratch, repeats, peers):
         print(f"\nGeometric mean of the named four: {statistics.geometric_mean(ratios[name] for name in NAMED):.2f}×")
 
 
-def trials(data, scratch, count):
-    """The μ, E, Q study, with pruning and without."""
-    study = HERE.parent / "tuning/mu-e-q.yaml"
-    for name, pruning in (("fedray, pruning", "true"), ("fedray", "false")):
-        output = Path(scratch, f"study-{pruning}")
-        words = [f"data={data}", f"trials={count}", f"pruning={pruning}", f"output={output}"]
-        seconds = timed([[sys.executable, "-m", "fedray", "tune", study, *words]], scratch).seconds
-        print(f"| {name} | {count * 3600 / seconds:.0f} trials an hour | {seconds:.0f} s |", flush=True)
-    peers_trials(output, seconds, scratch)
-
-
-def peers_trials(output, seconds, scratch):
-    """A study's very trials under Optuna around each peer, which is spared the compression.
-
-    Flower gets a sample, in which only its time inside the trials counts, against that share of fedray's command.
-    """
+def trials(data, scratch, count, repeats):
+    """The μ, E, Q study without pruning, in turns with the peers; and before that, once with it."""
     install_peers()
+
+    def tune(name, pruning):
+        words = [f"data={data}", f"trials={count}", f"pruning={pruning}", f"output={name}"]
+        command = [sys.executable, "-m", "fedray", "tune", HERE.parent / "tuning/mu-e-q.yaml", *words]
+        return timed([command], scratch).seconds
+
+    print(f"With pruning: {count * 3600 / tune('pruned', 'true'):.0f} trials an hour\n")
+    print("| Trials an hour | fedray | flower | pfl |\n|---|---|---|---|", flush=True)
+    for turn in range(1, repeats + 1):
+        seconds = tune(f"study-{turn}", "false")
+        theirs = [peers_seconds(rival, Path(scratch, f"study-{turn}"), scratch) for rival in ("flower", "pfl")]
+        cells = [f"{count * 3600 / each:.0f} ({each / seconds:.2f}×)" for each in theirs]
+        print(f"| Turn {turn} | {count * 3600 / seconds:.0f} | {' | '.join(cells)} |", flush=True)
+
+
+def peers_seconds(rival, output, scratch):
+    """A study's very trials under Optuna around a peer, which is spared the compression.
+
+    pfl is at its best with a warm process and a trial of its own on each core. Flower's simulation takes all cores, and
+    gets every sixth trial: its time inside those is scaled by their share of the time inside fedray's.
+    """
     folders = sorted((output / "trials").iterdir())
     own = {folder: json.loads((folder / "result.json").read_text())["wall_seconds"] for folder in folders}
+    workers, sample = (CORES, folders) if rival == "pfl" else (1, folders[::-6])
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    # pfl is at its best with a warm process and a trial of its own on each core; Flower's simulation takes them all.
-    for rival, workers, sample in (("pfl", CORES, folders), ("flower", 1, folders[::10])):
-        queue = optuna.create_study(storage=(storage := f"sqlite:///{scratch}/{rival}-sample.db"))
-        for folder in sample:
-            queue.enqueue_trial({}, {"job": str(peer_job(folder, scratch, "val"))})
-        command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
-        theirs = timed([command] * workers, scratch, peer_environment(scratch)).seconds
-        if sample != folders:
-            theirs = sum(trial.duration.total_seconds() for trial in queue.trials)
-        ratio = theirs / (seconds * sum(own[folder] for folder in sample) / sum(own.values()))
-        print(f"| {rival} | {len(folders) * 3600 / seconds / ratio:.0f} trials an hour | {ratio:.2f}× |", flush=True)
+    queue = optuna.create_study(storage=(storage := f"sqlite:///{output}-{rival}.db"))
+    for folder in sample:
+        queue.enqueue_trial({}, {"job": str(peer_job(folder, scratch, "val"))})
+    command = [PEERS / "bin/python", HERE / f"peer_{rival}.py", storage]
+    whole = timed([command] * workers, scratch, peer_environment(scratch)).seconds
+    inside = sum(trial.duration.total_seconds() for trial in queue.trials)
+    return whole if sample == folders else inside * sum(own.values()) / sum(own[folder] for folder in sample)

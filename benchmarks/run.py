@@ -35,7 +35,7 @@ def main():
             "overheads": lambda: against_itself.overheads(blood, scratch, repeats),
             "scale": lambda: against_itself.scale(work, fashion, scratch, repeats),
             "others": lambda: against_itself.others(blood, scratch),
-            "trials": lambda: against_peers.trials(pneumonia, scratch, options.trials),
+            "trials": lambda: against_peers.trials(pneumonia, scratch, options.trials, repeats),
         }
         if unknown := set(options.parts) - {*parts, *work}:
             parser.error(f"unknown part {min(unknown)}; the workloads are {', '.join(work)}")

@@ -10,6 +10,7 @@ from helpers import record_of, save_blobs, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import fedray
 from fedray.models import catalogue
 from fedray.training.probe import probe
 from fedray.training.stack import Stack
@@ -49,6 +50,31 @@ def test_replay_changes_no_byte(name, gpus, monkeypatch):
         counts.append(len(passes))
     assert records[0] == records[1]
     assert counts[1] < 0.8 * counts[0]
+
+
+@pytest.mark.parametrize("gpus", DEVICES)
+def test_recordings_that_outlive_a_run_change_no_byte(gpus, monkeypatch):
+    backward, passes = Stack.backward, []
+    monkeypatch.setattr(Stack, "backward", lambda *args: passes.append(1) or backward(*args))
+    base = {"data": save_blobs(counts=(120, 24, 24)), "clients": 6, "rounds": 6, "runtime.gpus_per_actor": gpus}
+    changes = [
+        {"algorithm": "fedprox"},
+        {"algorithm.kind": "fedprox", "algorithm.mu": 0.5, "local.epochs": 2, "local.lr": 0.01},
+        {"algorithm": "scaffold"},
+        {"local.momentum": 0.5},
+        {"local.momentum": 0.9},
+        {"local.momentum": 0.9, "local.weight_decay": 0.1},
+    ]
+
+    def run(change):
+        passes.clear()
+        return record_of(train({**base, "local.batch_size": 4, **change})), len(passes)
+
+    alone = list(map(run, changes))
+    with fedray.warm():
+        together = list(map(run, changes))
+    assert [record for record, _ in together] == [record for record, _ in alone]
+    assert together[1][1] < alone[1][1] / 2
 
 
 class Drawing(sample_models.Wrapped):

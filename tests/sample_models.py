@@ -205,6 +205,19 @@ class Reusing(nn.Module):
         return self.head(pooled.mean((2, 3)) + (rectified + grouped).mean((2, 3)))
 
 
+class RootMeanSquare(nn.Module):
+    """A row of zeros, even in padding, would make its gradient NaN."""
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(channels, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)
+        self.head = nn.Linear(16, classes)
+        nn.init.zeros_(self.second.bias)
+
+    def forward(self, x):
+        return self.head(self.second(self.first(x).relu()).square().mean((2, 3)).sqrt())
+
+
 def swish(x):
     return x * x.sigmoid()
 

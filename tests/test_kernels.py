@@ -34,9 +34,10 @@ def result(work):
     return out
 
 
-def without_padding(x, counts):
-    real = torch.arange(len(x))[:, None] < counts.repeat_interleave(x.shape[1] // len(counts))
-    return x * real.view(*real.shape, *[1] * (x.dim() - 2))
+def repeating_the_last(x, counts):
+    """Padding passes no gradient on."""
+    lasts, rows = counts.repeat_interleave(x.shape[1] // len(counts)) - 1, torch.arange(len(x))[:, None]
+    return torch.where((rows > lasts)[..., None, None], x.detach()[lasts, torch.arange(len(lasts))], x)
 
 
 def assert_same_function(found, wanted, *inputs):
@@ -103,11 +104,14 @@ def test_winograds_convolutions():
         inputs = [torch.randn(draw(1, 9), clients * channels, *draw(3, 17, 2))]
         inputs += [torch.randn(clients * outputs, channels, 3, 3), torch.randn(clients * outputs)][: draw(1, 2)]
         counts = torch.tensor(draw(1, len(inputs[0]), clients)) if draw(0, 1) else None
-        real = (lambda x: x) if counts is None else (lambda x: without_padding(x, counts))
+
+        def wanted(x, weight, bias=None):
+            out = functional.conv2d(x, weight, None, 1, padding, 1, clients)
+            out = out if counts is None else repeating_the_last(out, counts)
+            return out if bias is None else out + bias[:, None, None]
+
         assert_same_function(
-            lambda x, weight, bias=None: Winograd.apply(x, weight, bias, clients, padding, counts),
-            lambda x, weight, bias=None: functional.conv2d(real(x), weight, bias, 1, padding, 1, clients),
-            *inputs,
+            lambda x, weight, bias=None: Winograd.apply(x, weight, bias, clients, padding, counts), wanted, *inputs
         )
 
     for seed in range(40):
@@ -136,7 +140,7 @@ def test_convolutions_tap_by_tap():
 def test_normalising_rectifying_and_pooling(recomputed):
     def check(draw):
         rank, counts, width = draw(2, 3), draw(1, 5, draw(1, 3)), 2 * draw(1, 20)
-        kind = ("none", "group", "batch", "running")[draw(recomputed, 3)]
+        kind = ("none", "group", "batch", "running")[draw(0, 3)]
         relu, window, channels = bool(draw(0, 1)), tuple(draw(1, 3, rank)) if draw(0, 2) else None, len(counts) * width
         running = [[torch.zeros(channels, dtype=d), torch.ones(channels, dtype=d)] for d in (torch.float, torch.double)]
         x = 3 + torch.randn(max(counts), 2 * len(counts) if recomputed else channels, *draw(5, 9, rank))

@@ -57,10 +57,13 @@ def test_recordings_that_outlive_a_run_change_no_byte(gpus, monkeypatch):
     backward, passes = Stack.backward, []
     monkeypatch.setattr(Stack, "backward", lambda *args: passes.append(1) or backward(*args))
     base = {"data": save_blobs(counts=(120, 24, 24)), "clients": 6, "rounds": 6, "runtime.gpus_per_actor": gpus}
+    arrays = dict(np.load(base["data"]))
+    np.savez("multi.npz", **arrays | {k: np.eye(3, dtype=int)[v.ravel()] for k, v in arrays.items() if "labels" in k})
     changes = [
         {"algorithm": "fedprox"},
         {"algorithm.kind": "fedprox", "algorithm.mu": 0.5, "local.epochs": 2, "local.lr": 0.01},
         {"algorithm": "scaffold"},
+        {"algorithm": "scaffold", "data": "multi.npz", "partition": "iid"},
         {"local.momentum": 0.5},
         {"local.momentum": 0.9},
         {"local.momentum": 0.9, "local.weight_decay": 0.1},

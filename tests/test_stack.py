@@ -36,6 +36,7 @@ MODELS = {
     "tiny images": (lambda: sample_models.tiny_images(3, 3), (8, 8), True),
     "functional": (lambda: sample_models.Functional(3, 3), (8, 8), True),
     "reused": (lambda: sample_models.Reusing(3, 3), (13, 13), True),
+    "singular at zero": (lambda: sample_models.RootMeanSquare(3, 3), (8, 8), True),
     "token": (lambda: sample_models.Token(3, 3), (8, 8), False),
     "centred": (lambda: sample_models.Centred(3, 3), (8, 8), False),
 }

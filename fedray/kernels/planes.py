@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from fedray.kernels import images
-from fedray.kernels.convolution import Call, Geometry
+from fedray.kernels.convolution import Call, Geometry, made
 from fedray.kernels.matrices import band, offsets
 from fedray.kernels.simd import LANES, entry, helper, routine
 
-_MOST_TAPS, _FEWEST_OUTPUTS, _MOST_FLOATS = 32, 12, 2**16
+_MOST_TAPS, _MOST_FLOATS = 32, 2**16
 _NOTHING = offsets((0,), (0,))
 
 
@@ -49,6 +49,9 @@ class Stored:
         self.inputs: tuple[Tensor | None, ...] = (self.x,)
         """What autograd takes a tail to depend on."""
 
+    def maker(self) -> Call | None:
+        return made(self.x)
+
     def new_gradient(self) -> Tensor:
         return images.empty(self.shape)
 
@@ -68,8 +71,14 @@ class Recomputed:
     @staticmethod
     def pays(call: Call) -> bool:
         form = _form(call.places)
-        thin = len(form.taps) <= _MOST_TAPS and form.width >= _FEWEST_OUTPUTS
-        return thin and form.pixels * form.step <= _MOST_FLOATS and not call.inputs[0].requires_grad
+        return (
+            len(form.taps) <= _MOST_TAPS
+            and form.pixels * form.step <= _MOST_FLOATS
+            and not call.inputs[0].requires_grad
+        )
+
+    def maker(self) -> Call | None:
+        return self.call
 
     def new_gradient(self) -> Tensor:
         return torch.zeros_like(self.weights)

@@ -28,7 +28,6 @@ def suits_tail(x: Tensor, *per_channel: Tensor | None) -> bool:
 class Tail:
     source: Planes
     statistics: Statistics | None = None
-    """Only a tail that has them may have a source that is recomputed."""
     relu: bool = False
     window: tuple[int, ...] | None = None
     """For maxima, in windows that do not overlap. They are the same before the ReLU as after it."""
@@ -36,7 +35,7 @@ class Tail:
     def promise(self, into: Tensor | None = None) -> tuple[Tensor, Callable[[Tensor], None]]:
         """The result as autograd knows it, and what writes its numbers into it."""
         kept: list[Tensor | None] = []
-        if self.window and not self.statistics and (call := convolution.made(self.source.x)) and call.places.solid_rows:
+        if self.window and not self.statistics and (call := self.source.maker()) and call.places.solid_rows:
             out = _PooledConvolution.apply(into, self, kept, call, *call.inputs)
         else:
             affine = (self.statistics.weight, self.statistics.bias) if self.statistics else (None, None)
@@ -189,8 +188,9 @@ def _backward(
         for part in range(form.parts):
             if weights and not is_real(counts, part, sample):
                 continue
-            pixels, place = plane(x, weights, form, sample, part, room), sample * len(corners) * channels + part * width
-            back, first = room if weights else gradient + pixels - x, 4 * sample * channels + part * width
+            pixels = plane(x, weights, form, sample, part, room) if terms else 0
+            back = room if weights else gradient + 4 * sample * form.sample_size
+            place, first = sample * len(corners) * channels + part * width, 4 * sample * channels + part * width
             for corner in corners:
                 for lane in range(0, width, LANES):
                     count, number = width - lane, zero

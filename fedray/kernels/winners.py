@@ -30,24 +30,29 @@ def visit_winners(
     (samples, clients, outputs, size, length), zero = sizes, zeros(LANES)
     channels, block = clients * outputs, max(1, _WINNERS // len(corners))
     found, values = np.empty(block * len(corners), np.intp), np.empty(block * len(corners), np.float32)
+    places, starts = np.empty_like(found), np.empty_like(found)
     for first in range(0, samples, block):
+        windows = 0
+        for window in range(len(corners)):  # Samples take turns, so that one store does not overlap the last.
+            for sample in range(first, min(first + block, samples)):
+                places[windows], starts[windows] = (
+                    (sample * len(corners) + window) * channels,
+                    sample * size + corners[window],
+                )
+                windows += 1
         for channel in range(channels):
-            count, total = 0, np.float32(0)
-            for window in range(len(corners)):
-                for sample in range(first, min(first + block, samples)):
-                    place = (sample * len(corners) + window) * channels + channel
-                    winner, error = np.uintp(np.intp(at(winners, place)[0])), at(errors, place)[0]
-                    found[np.uintp(count)] = sample * size + corners[window] + moves[winner]
-                    values[np.uintp(count)] = error
-                    count += 1 if winner else 0
-            for index in range(count):
-                total += values[index]
-            if biased:
-                at(change, (channel + 1) * length - 1)[0] += total
+            count = 0
+            for index in range(windows):
+                winner = np.uintp(np.intp(at(winners + 4 * channel, places[index])[0]))
+                found[np.uintp(count)] = starts[index] + moves[winner]
+                values[np.uintp(count)] = at(errors + 4 * channel, places[index])[0]
+                count += 1 if winner else 0
             own, row = 4 * (channel // outputs) * samples * size, 4 * channel * length
             winning = (np.intp(found.ctypes.data), np.intp(values.ctypes.data), count)
             for piece in range(0, len(pieces), PIECES):
-                _gather(padded + own, change + row, pieces.ctypes.data + 24 * piece, winning)
+                total = _gather(padded + own, change + row, pieces.ctypes.data + 24 * piece, winning)
+            if biased:
+                at(change + row, length - 1)[0] += total
             for piece in range(len(pieces) if spread else 0):
                 start, lanes = spread + own + 4 * pieces[piece, 0], pieces[piece, 2]
                 weights = load(zero, at(matrix + row, pieces[piece, 1]), lanes)
@@ -57,13 +62,15 @@ def visit_winners(
 
 
 @helper
-def _gather(padded: int, row: int, pieces: int, winning: tuple) -> None:
-    """Five pieces of one output channel's gradient."""
+def _gather(padded: int, row: int, pieces: int, winning: tuple) -> np.float32:
+    """Five pieces of one output channel's gradient. Returns the sum of the errors."""
     (found, values, count), zero = winning, zeros(LANES)
     p0, p1, p2, p3, p4 = entry(pieces, 0), entry(pieces, 3), entry(pieces, 6), entry(pieces, 9), entry(pieces, 12)
     n0, n1, n2, n3, n4 = entry(pieces, 2), entry(pieces, 5), entry(pieces, 8), entry(pieces, 11), entry(pieces, 14)
     s0 = s1 = s2 = s3 = s4 = zero
+    total = np.float32(0)
     for index in range(count):
+        total += at(values, index)[0]
         patch, factor = padded + 4 * entry(found, index), full(zero, at(values, index)[0])
         s0, s1 = fused(load(zero, at(patch, p0), n0), factor, s0), fused(load(zero, at(patch, p1), n1), factor, s1)
         s2, s3 = fused(load(zero, at(patch, p2), n2), factor, s2), fused(load(zero, at(patch, p3), n3), factor, s3)
@@ -72,3 +79,4 @@ def _gather(padded: int, row: int, pieces: int, winning: tuple) -> None:
     for piece in range(PIECES):
         target, lanes = at(row, entry(pieces, 3 * piece + 1)), entry(pieces, 3 * piece + 2)
         store(target, load(zero, target, lanes) + sums[piece], lanes)
+    return total

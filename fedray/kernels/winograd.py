@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedray.kernels import first_order, images, tiles
 from fedray.kernels.matrices import band
-from fedray.kernels.simd import LANES, at, entry, helper, kernel, routine, store, zeros
+from fedray.kernels.simd import LANES, at, entry, helper, kernel, load, routine, store, zeros
 from fedray.kernels.tiles import SIDE, SLOTS, TERMS, whole
 
 _BAND_FLOATS = 2**16
@@ -48,7 +48,7 @@ class Winograd(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, padding: tuple, counts: Tensor | None
     ) -> Tensor:
-        """A client's samples past its count are taken for zeros."""
+        """Past a client's count, its last result is repeated, and errors are ignored. Zeros could turn into NaN."""
         shape, places = _geometry(x.shape, len(weight), clients, padding)
         ctx.places = counts, *places
         source, out = images.packed(x), images.empty(shape)
@@ -101,14 +101,15 @@ def _forward(out: int, x: int, weight: int, counts: int, sizes: tuple, squares: 
     for client in range(clients):
         tiles.from_weights(weight + 36 * client * channels * outputs, 9 * outputs, taps, outputs, kernels, 0, channels)
         real = entry(counts, client) if counts else samples
-        for pixel in range(real * out_step, samples * out_step, clients * outputs):
-            for lane in range(0, outputs, LANES):
-                store(at(out, pixel + client * outputs + lane), zeros(LANES), outputs - lane)
         for first in range(0, real * len(squares), size):
             count = min(size, real * len(squares) - first)
             tiles.from_inputs(x + 4 * client * channels, step, squares, channels, inputs, first, count)
             _products(results, inputs, kernels, (count, channels, outputs), np.bool_(False), np.bool_(False))
             tiles.to_outputs(out + 4 * client * outputs, out_step, blocks, outputs, results, first, count)
+        for pixel in range(real * out_step + client * outputs, samples * out_step, clients * outputs):
+            for lane in range(0, outputs, LANES):
+                before = load(zeros(LANES), at(out, pixel + lane - out_step), outputs - lane)
+                store(at(out, pixel + lane), before, outputs - lane)
     room[0] = 0
 
 

@@ -112,7 +112,7 @@ class Folding(TorchFunctionMode):
         return work if promised and promised() is tensor else None
 
     def planes(self, x: Tensor) -> Planes:
-        """The input of a normalisation."""
+        """The input of a tail."""
         if isinstance(call := self.owed(x), Call) and Recomputed.pays(call):
             return Recomputed(call)
         self.pay()

@@ -53,9 +53,9 @@ class Trainer:
             optimiser.begin(lr, corrections)
             for batch in batches:
                 (rows, clients), counts = batch.rows.shape, batch.uneven_counts(self.network.device)
-                inputs = feed.images(batch.rows, batch.moves), feed.labels(batch.rows), counts
+                inputs = feed.images(batch.rows, batch.moves), (labels := feed.labels(batch.rows)), counts
                 if rows * clients <= self.most_replayed:
-                    key = rows, clients, counts is None, stack.form, optimiser.form
+                    key = labels.shape, labels.dtype, counts is None, stack.form, optimiser.form
                     self.replays.run(key, clients, self._step, inputs)
                 else:
                     self._step(*inputs)

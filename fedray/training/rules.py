@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedray.kernels.planes import Stored
 from fedray.kernels.tails import Tail
 from fedray.training import gpu_forms, norms
 from fedray.training.convolutions import convolution
@@ -37,10 +36,10 @@ def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: 
 def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
     if isinstance(tail := fold.owed(input), Tail):
         return fold.promise(replace(tail, relu=True), *[input] * inplace)
+    if not inplace and fold.takes_tail(input):
+        return fold.promise(Tail(fold.planes(input), relu=True))
     fold.pay()
-    if inplace:
-        return func(input, inplace=True)
-    return fold.promise(Tail(Stored(input), relu=True)) if fold.takes_tail(input) else func(input)
+    return func(input, inplace=True) if inplace else func(input)
 
 
 def _max_pool(
@@ -59,9 +58,9 @@ def _max_pool(
     fits = input.dim() == POOLS[func] == len(window) + 2 and all(0 < a <= b for a, b in zip(window, input.shape[2:]))
     if tiles and fits and isinstance(tail, Tail) and not tail.window:
         return fold.promise(replace(tail, window=window))
-    fold.pay()
     if tiles and fits and fold.takes_tail(input):
-        return fold.promise(Tail(Stored(input), window=window))
+        return fold.promise(Tail(fold.planes(input), window=window))
+    fold.pay()
     if input.is_cuda and input.dim() == POOLS[func] == 5:
         sizes = [each_axis(value, input) for value in (kernel_size, stride or kernel_size, padding, dilation)]
         return gpu_forms.max_pool3d(input, sizes, ceil_mode)

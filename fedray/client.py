@@ -34,6 +34,8 @@ class Clients:
         """Turn to a run of the same network."""
         self.experiment, self.settings = experiment, experiment.settings
         self.population_shares = self.settings.weighting.population_shares(experiment.sizes)
+        if self.trainer:
+            self.trainer.replays = self.trainer.replays.for_another_run()
 
     def work(
         self,

@@ -28,6 +28,12 @@ class Replays:
         # Steps never overlap, so all recordings share their scratch memory.
         self.memory = torch.cuda.graph_pool_handle() if stack.network.device.type == "cuda" else Scratch()
 
+    def for_another_run(self) -> "Replays":
+        """Each run may make its own recordings, and finds the earlier ones unless there are too many."""
+        self.sightings.clear()
+        self.room = _MOST_RECORDINGS
+        return self if 0 < len(self.recordings) < _MOST_RECORDINGS else Replays(self.stack)
+
     def run(self, key: Hashable, clients: int, step: Callable[..., None], inputs: tuple) -> None:
         """Steps with one key must run the same operations on the same memory. A recording keeps the inputs."""
         if key in self.recordings:

@@ -153,6 +153,7 @@ class Clients:
             Claim(order.job, scores.tolist(), size, work.steps),
             {**upload, "delta": delta},
             algorithm.scale(work),
-            float(self.population_shares[order.client]) * decoded if algorithm.remembers else None,
+            decoded if algorithm.remembers else None,
+            float(self.population_shares[order.client]),
         )
         return Receipt(False, loss, state if len(state) else None, update)

@@ -1,12 +1,15 @@
 """The arrays that travel between server and clients, and how checkpoints refer to them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import GetPydanticSchema
 from pydantic_core import core_schema
+
+STRETCH = 2**16
 
 
 def _set_aside(array: np.ndarray, info: Any) -> str:
@@ -33,6 +36,15 @@ class Weights:
 def finite(*vectors: np.ndarray) -> bool:
     """A sum of squares is the quickest look at every entry, but it can overflow."""
     return all(np.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all() for vector in vectors)
+
+
+def entrywise(formula: Callable[..., Vector], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
+    """A formula of several steps, a stretch at a time, so that its partial results stay in the cache."""
+    out = np.empty(len(vectors[0]), np.float32) if out is None else out
+    for start in range(0, len(out), STRETCH):
+        part = slice(start, start + STRETCH)
+        out[part] = formula(*(vector[part] if vector.ndim else vector for vector in vectors))
+    return out
 
 
 def share_of(share: float, total: int) -> int:

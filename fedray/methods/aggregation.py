@@ -56,7 +56,7 @@ class GlobalModel:
     def mix(self, update: Update, downloaded: Weights, rate: float, settings: Settings, layout: Layout) -> float:
         """Move toward one client's model, further if it scores well among recent arrivals. Returns how far."""
         self.window = [*self.window, update.claim][-settings.cohort :]
-        relative = shares(self.window, settings.weighting.size_share)[-1] * len(self.window)
+        relative = shares(self.window, settings.weighting.size_share, first=-1)[0] * len(self.window)
         rates = np.minimum(1, rate * relative)
         parameters = downloaded.parameters + update.vectors["delta"]
         parameters -= self.weights.parameters

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fedray.parts import Choice, Part, Probability
-from fedray.vectors import Vector
+from fedray.vectors import Vector, entrywise
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ class Scaffold(Algorithm):
         return Correction(offset=work.server_memory - work.client_memory)
 
     def message(self, delta: Vector, work: LocalWork) -> Vector:
-        return delta / -(work.steps * work.lr) - work.server_memory
+        return entrywise(lambda d, c: d / -(work.steps * work.lr) - c, delta, work.server_memory)
 
     def rebuild(self, message: Vector, work: LocalWork) -> Vector:
-        return (message + work.server_memory) * -(work.steps * work.lr)
+        return entrywise(lambda m, c: (m + c) * -(work.steps * work.lr), message, work.server_memory)
 
 
 class FedDyn(Algorithm):

@@ -9,10 +9,9 @@ from pydantic import Field, PositiveInt, model_validator
 from fedray.errors import InputError, RunError
 from fedray.methods.elias_fano import EliasFano
 from fedray.parts import BadKey, Choice, Part, Share, one_of
-from fedray.vectors import Vector, share_of
+from fedray.vectors import STRETCH, Vector, share_of
 
 Payload = bytes | memoryview
-_STRETCH = 2**16
 
 
 class Compressor(Part):
@@ -171,8 +170,8 @@ def largest(vector: Vector, count: int) -> np.ndarray:
 def _above(vector: Vector, threshold: float) -> tuple[np.ndarray, Vector]:
     """The places and magnitudes that pass. Each stretch is read from memory once."""
     places, magnitudes = [], []
-    for start in range(0, len(vector), _STRETCH):
-        stretch = np.abs(vector[start : start + _STRETCH])
+    for start in range(0, len(vector), STRETCH):
+        stretch = np.abs(vector[start : start + STRETCH])
         passing = np.flatnonzero(stretch > threshold)
         places.append(passing + start)
         magnitudes.append(stretch.take(passing))

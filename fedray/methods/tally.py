@@ -6,7 +6,7 @@ import numpy as np
 
 from fedray.errors import TrainingFailed
 from fedray.models.layout import Layout
-from fedray.vectors import Vector
+from fedray.vectors import Vector, entrywise
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,15 @@ class Update:
     """What is averaged: `delta`, `buffers` and, for Elastic, `sensitivity`."""
     scale: float = 1.0
     memory_change: Vector | None = None
+    memory_share: float = 1.0
+    """The part of that change that goes into the server's memory."""
 
 
-def shares(claims: list[Claim], size_share: float) -> np.ndarray:
-    """A row of normalised weights for each claim, with the columns of `Claim.scores`."""
-    scores = np.array([claim.scores for claim in claims])
-    sizes = np.array([[claim.size] for claim in claims])
-    return (1 - size_share) * scores * _inverse(scores.sum(axis=0)) + size_share * sizes / sizes.sum()
+def shares(claims: list[Claim], size_share: float, first: int = 0) -> np.ndarray:
+    """A row of normalised weights for each claim from the `first` on, with the columns of `Claim.scores`."""
+    scores, sizes = [claim.scores for claim in claims], [claim.size for claim in claims]
+    by_score = (1 - size_share) * np.array(scores[first:]) * _inverse(np.array(list(map(sum, zip(*scores)))))
+    return by_score + size_share * np.array(sizes[first:])[:, None] / sum(sizes)
 
 
 @dataclass
@@ -49,11 +51,11 @@ class Tally:
         self.claims.append(update.claim)
         for name, vector in update.vectors.items():
             scale = update.scale * discount if name == "delta" else 1.0
-            self._accumulate(name, vector * _spread(name, scale * np.array(update.claim.scores), layout))
+            self._add_scaled(name, vector, _spread(name, scale * np.array(update.claim.scores), layout))
             if size_share:
-                self._accumulate(f"{name} by size", vector * (scale * update.claim.size))
+                self._add_scaled(f"{name} by size", vector, scale * update.claim.size)
         if update.memory_change is not None:
-            self._accumulate("memory", update.memory_change)
+            self._add_scaled("memory", update.memory_change, update.memory_share)
 
     def merge(self, other: "Tally") -> None:
         self.claims += other.claims
@@ -71,6 +73,13 @@ class Tally:
         if size_share:
             mean += self.sums[f"{name} by size"] * (size_share / sum(claim.size for claim in self.claims))
         return mean
+
+    def _add_scaled(self, name: str, vector: Vector, factor: Vector | float) -> None:
+        held, factor = self.sums.get(name), np.asarray(factor, np.float32)
+        if held is None or not held.flags.writeable:
+            self._accumulate(name, vector * factor)
+        else:
+            entrywise(lambda total, values, times: total + values * times, held, vector, factor, out=held)
 
     def _accumulate(self, name: str, vector: Vector) -> None:
         """The tally takes the vector over. One from another process is read-only."""

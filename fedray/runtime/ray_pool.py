@@ -13,7 +13,7 @@ from fedray.grouping import fold
 from fedray.runtime.pool import Call, Pool
 
 MAX_DEATHS = 4
-_WATCH_SECONDS = 0.5
+_WATCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.002
 
 
 def fetch(reference: Any) -> Any:
@@ -47,6 +47,7 @@ class RayPool(Pool):
         """On an autoscaling cluster, actors are worth waiting for however long they take."""
         self.members: list[_Member] = []
         self.queue: list[Call] = []
+        self.last_poll = 0.0
 
     @property
     def size(self) -> int:
@@ -75,7 +76,7 @@ class RayPool(Pool):
         return call  # It starts at the next poll, so that the most urgent of several goes first.
 
     def result(self, call: Call) -> Any:
-        if self.queue and call.done:
+        if self.queue and call.done and time.monotonic() > self.last_poll + _GLANCE_SECONDS:
             self.poll(0)
         while not call.done:
             self.poll(_WATCH_SECONDS)
@@ -97,6 +98,7 @@ class RayPool(Pool):
             self._collect(busy[reference])
         self._assign()
         self._watch()
+        self.last_poll = time.monotonic()
 
     def _assign(self) -> None:
         idle = [member for member in self.members if member.pending is None]

@@ -59,7 +59,7 @@ def test_the_default_run_learns_logs_and_sends_nothing_anywhere():
 
             wait_for(look)
             assert driver.returncode == 0
-            wait_for(lambda: not alive(seen), 10)
+            wait_for(lambda: not alive(seen), 3)
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
@@ -81,7 +81,7 @@ def test_an_interrupt_leaves_no_process_and_a_run_that_resumes_in_the_same_mlflo
         tree = driver.children(recursive=True)
         os.killpg(driver.pid, interrupt) if interrupt == signal.SIGINT else driver.terminate()
         assert driver.wait(60) == 130
-        wait_for(lambda: not alive(tree), 10)
+        wait_for(lambda: not alive(tree), 3)
     assert f"fedray resume {Path('run').absolute()}" in Path("background.log").read_text()
     assert "Traceback" not in Path("background.log").read_text()
     client, rounds = MlflowClient(f"sqlite:///{Path('runs/mlflow.db').absolute()}"), rounds_in("run") + 2
@@ -99,7 +99,7 @@ def test_an_error_leaves_no_process():
         wait_for(lambda: actors("ClientActor", driver))
         tree = driver.children(recursive=True)
         assert driver.wait(60) == 1
-        wait_for(lambda: not alive(tree), 10)
+        wait_for(lambda: not alive(tree), 3)
 
 
 def test_killing_the_whole_process_tree_changes_no_byte():

@@ -9,7 +9,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedray.kernels.simd import LANES, at, entry, full, fused, helper, kernel, load, store, transpose, zeros
+from fedray.kernels.simd import (
+    LANES,
+    aligned,
+    at,
+    entry,
+    full,
+    fused,
+    helper,
+    kernel,
+    load,
+    prefetch,
+    store,
+    transpose,
+    whole,
+    zeros,
+)
 
 # A tile of 8 rows stays in registers: AVX-512 has enough of them for two vectors a row.
 _ROWS, _WIDE = 8, 32 if LANES == 16 else LANES
@@ -62,11 +77,10 @@ def multiply(
         left_rows, left_columns, right_rows, right_columns = right_columns, right_rows, left_columns, left_rows
     height, width, depth = len(out_rows), len(out_columns), len(left_columns)
     in_a_row, packs_rows, turns = _consecutive(out_columns), _consecutive(right_columns), _consecutive(right_rows)
-    size = min(depth, _DEPTH) * -(-min(width, _BREADTH) // LANES) * LANES
+    size = min(depth, _DEPTH) * whole(min(width, _BREADTH))
     # Clients' channels share cache lines, so their matrices take turns on each band of rows.
     together = min(len(out_stack), max(1, _PACKED // size))
-    room = np.empty(together * size + _ROWS * _WIDE + LANES, np.float32)
-    spare = (np.intp(room.ctypes.data) + 63) // 64 * 64
+    room, spare = aligned(together * size + _ROWS * _WIDE)
     packed, aside = spare + 4 * _ROWS * _WIDE, 0 if in_a_row else spare
     for group in range(0, len(out_stack), together):
         matrices = range(group, min(group + together, len(out_stack)))
@@ -110,6 +124,12 @@ def _cost(rows: np.ndarray, columns: np.ndarray, packed: np.ndarray, inner: np.n
 
 
 @helper
+def _ahead(table: int, rows: int) -> int:
+    """The likely step to the next eight rows. The processor does not foresee it when it visits eight in turn."""
+    return _ROWS * (entry(table, min(1, rows - 1)) - entry(table, 0))
+
+
+@helper
 def _pack(packed: int, source: int, part: tuple, in_a_row: bool, turns: bool) -> None:
     """Copy part of a matrix into panels as wide as the tiles, filled up with numbers that reach no result."""
     (rows, height, columns, width), zero, done = part, zeros(LANES), 0
@@ -122,15 +142,15 @@ def _pack(packed: int, source: int, part: tuple, in_a_row: bool, turns: bool) ->
                 row = min(first, height - LANES)
                 place = at(packed, height * panel + row * breadth + column - panel)
                 transpose(place, breadth, at(source, entry(rows, row)), columns + 8 * column, width - column)
+    ahead = _ahead(rows, height)
     for first in range(done, height, _ROWS):
         for column in range(0, width, LANES):
             panel, real = column // _WIDE * _WIDE, min(LANES, width - column)
             breadth = _WIDE if width - panel > LANES else LANES
             for row in range(first, min(first + _ROWS, height)):
-                place, values = (
-                    at(packed, height * panel + row * breadth + column - panel),
-                    source + 4 * entry(rows, row),
-                )
+                place = at(packed, height * panel + row * breadth + column - panel)
+                values = source + 4 * entry(rows, row)
+                prefetch(at(values, entry(columns, column) + ahead))
                 store(place, load(zero, at(values, entry(columns, column)), real) if in_a_row else zero, LANES)
                 for lane in range(0 if in_a_row else real):
                     place[lane] = at(values, entry(columns, column + lane))[0]
@@ -180,9 +200,13 @@ def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: t
                 place = at(start, entry(places, row))
                 place[0] = at(aside, row * _WIDE + lane)[0] + (place[0] if keep else np.float32(0))
         return
+    ahead = _ahead(places, rows)
     for row in range(_ROWS):
         if row < rows:
             place = at(start, entry(places, row))
+            prefetch(at(start, entry(places, row) + ahead))
+            if real > LANES:
+                prefetch(at(start, entry(places, row) + ahead + LANES))
             store(place, sums[row] + load(zero, place, real) if keep else sums[row], real)
 
 

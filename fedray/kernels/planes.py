@@ -16,7 +16,7 @@ from torch import Tensor
 from fedray.kernels import images
 from fedray.kernels.convolution import Call, Geometry, made
 from fedray.kernels.matrices import band, offsets
-from fedray.kernels.simd import LANES, entry, helper, routine
+from fedray.kernels.simd import aligned, entry, helper, routine, whole
 
 _MOST_TAPS, _MOST_FLOATS = 32, 2**16
 _NOTHING = offsets((0,), (0,))
@@ -97,7 +97,7 @@ Planes = Stored | Recomputed
 def _form(places: Geometry) -> Form:
     (samples, rows, *ends), (own, patches, taps) = places.out, places.patches
     width, pixels, size = rows // len(own), math.prod(ends), places.size // len(own)
-    step = -(-width // LANES) * LANES
+    step = whole(width)
     tables = patches[:pixels], taps, offsets((max(pixels, len(taps)),), (step,)), offsets((step,), (1,))
     return Form(samples, len(own), width, step, pixels, size // samples, size, *tables)
 
@@ -105,8 +105,7 @@ def _form(places: Geometry) -> Form:
 @helper
 def new_room(form: Form) -> tuple[np.ndarray, np.intp]:
     """Memory for a plane that is worked out, and its address."""
-    room = np.empty(len(form.rows) * form.step + 16, np.float32)
-    return room, (np.intp(room.ctypes.data) + 63) // 64 * 64
+    return aligned(len(form.rows) * form.step)
 
 
 @helper

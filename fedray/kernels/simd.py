@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 from fedray.kernels import addresses, listener
 
@@ -33,6 +34,19 @@ def kernel(function: Callable) -> Callable[..., None]:
         compiled(*addresses(args))
 
     return run
+
+
+@register_jitable(forceinline=True)
+def whole(count: int) -> int:
+    """Rounded up to whole vectors. Python may call it too."""
+    return -(-count // LANES) * LANES
+
+
+@helper
+def aligned(count: int) -> tuple[np.ndarray, np.intp]:
+    """Memory for some floats, and their address, which begins a cache line."""
+    memory = np.empty(count + 16, np.float32)
+    return memory, (np.intp(memory.ctypes.data) + 63) // 64 * 64
 
 
 class Floats(types.Type):
@@ -122,6 +136,16 @@ def load(typing: Any, like: Any, pointer: Any, count: Any) -> Any:
 def store(typing: Any, pointer: Any, values: Any, count: Any) -> Any:
     """Write the first `count` lanes."""
     return types.none(pointer, values, types.intp), lambda context, builder, _, args: emit_store(builder, *args)
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    """Ask for a line of memory that will soon be needed. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], _INT(0), _INT(3), _INT(1))
+
+    return types.none(pointer), emit
 
 
 @intrinsic

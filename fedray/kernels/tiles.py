@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fedray.kernels.simd import LANES, at, emit_load, emit_store, helper
+from fedray.kernels.simd import LANES, at, emit_load, emit_store, helper, whole
 
 TERMS, SIDE = 36, 4
 SLOTS = TERMS + 1
@@ -88,12 +88,6 @@ def _transform(matrix: np.ndarray, inward: bool, adding: bool = False) -> Callab
                 one(at(image, start + lane), places, channels - lane, at(terms, tile * SLOTS * width + lane), width)
 
     return run
-
-
-@helper
-def whole(channels: int) -> int:
-    """Rounded up to whole vectors."""
-    return -(-channels // LANES) * LANES
 
 
 from_inputs, onto_inputs = _transform(_INPUTS, True), _transform(_INPUTS, False, adding=True)

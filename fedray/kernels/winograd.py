@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fedray.kernels import first_order, images, tiles
 from fedray.kernels.matrices import band
-from fedray.kernels.simd import LANES, at, entry, helper, kernel, load, routine, store, zeros
-from fedray.kernels.tiles import SIDE, SLOTS, TERMS, whole
+from fedray.kernels.simd import LANES, aligned, at, entry, helper, kernel, load, routine, store, whole, zeros
+from fedray.kernels.tiles import SIDE, SLOTS, TERMS
 
 _BAND_FLOATS = 2**16
 
@@ -71,8 +71,7 @@ class Winograd(torch.autograd.Function):
 def _prepare(channels: int, outputs: int, kernels: int) -> tuple:
     """The tiles in a band, and room for their terms on both sides and for two sets of the kernels' terms."""
     size = max(_BAND_FLOATS // (SLOTS * (whole(channels) + whole(outputs))) // 8, 3) * 8
-    room = np.empty(SLOTS * (size * (whole(channels) + whole(outputs)) + 2 * kernels) + 16, np.float32)
-    inputs = (np.intp(room.ctypes.data) + 63) // 64 * 64
+    room, inputs = aligned(SLOTS * (size * (whole(channels) + whole(outputs)) + 2 * kernels))
     results = inputs + 4 * SLOTS * size * whole(channels)
     return size, room, inputs, results, results + 4 * SLOTS * size * whole(outputs)
 

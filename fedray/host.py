@@ -75,7 +75,7 @@ class Host:
         settings, recipe, layout = self.experiment.settings, self.experiment.recipe, self.experiment.layout
         frozen, module = settings.lora is not None, self.module
         if layout is None:
-            mixed, on_cpu = settings.runtime.precision != "float32", self.device.type == "cpu"
+            mixed, on_cpu = settings.runtime.mixed, self.device.type == "cpu"
             if mixed not in self.layouts:
                 image = self.preprocessing(torch.zeros(1, *recipe.image_shape).movedim(-1, 1)).shape[1:]
                 self.clients = None
@@ -101,7 +101,7 @@ class Host:
         if self.clients is None or self.clients.experiment is not self.experiment:
             settings, layout = self.experiment.settings, self.experiment.layout
             assert layout
-            mixed = settings.runtime.precision != "float32"
+            mixed = settings.runtime.mixed
             if self.clients is None or (self.clients.layout, self.clients.network.mixed) != (layout, mixed):
                 network = Network(self.module, layout, self.device, settings.lora is not None, mixed)
                 self.clients = Clients(network, self._feed)

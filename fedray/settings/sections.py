@@ -149,6 +149,10 @@ class Runtime(Section):
         None, description="Time between checkpoints. `auto`: 5 s, or 60 times as long as the last one took."
     )
 
+    @property
+    def mixed(self) -> bool:
+        return self.precision != "float32"
+
     @field_validator("actors", "gpus_per_actor", "stack", "checkpoint_seconds", mode="before")
     @classmethod
     def _auto(cls, value: Any) -> Any:

@@ -35,7 +35,8 @@ def _linear(fold: Folding, func: Callable, input: Tensor, weight: Tensor, bias: 
 
 def _relu(fold: Folding, func: Callable, input: Tensor, inplace: bool = False) -> Tensor:
     if isinstance(tail := fold.owed(input), Tail):
-        return fold.promise(replace(tail, relu=True), *[input] * inplace)
+        tail = replace(tail, relu=True)
+        return fold.promise(tail, input) if inplace else fold.promise(tail)
     if not inplace and fold.takes_tail(input):
         return fold.promise(Tail(fold.planes(input), relu=True))
     fold.pay()

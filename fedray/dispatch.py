@@ -40,6 +40,7 @@ class Dispatcher:
         for turn in turns:
             serials = [job.serial for job in turn.jobs if job.arrived]
             yield turn, {serial: self.pool.result(self.calls.pop(serial)).receipts[serial] for serial in serials}
+        self.clients.unpin({job.client for job in self.state.clock.in_flight})
 
     def _train_and_sum(self, jobs: list[Job]) -> dict[int, Receipt]:
         """When all updates go into one step, each actor sums those that it has trained."""
@@ -49,6 +50,8 @@ class Dispatcher:
         tree = grouping.balanced(stacks, self._work)
         depth = grouping.depth_for(self.pool.size, len(stacks), len(self.state.model.weights.parameters))
         calls = grouping.cut(tree, depth, lambda part: self._submit(part, summed=True))
+        self.pool.start()
+        self.clients.unpin({job.client for job in jobs})
         reply = grouping.fold(calls, self.pool.result, Reply.join)
         self.state.model.tally.merge(reply.tally)
         return reply.receipts

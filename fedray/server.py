@@ -68,7 +68,6 @@ class Server:
                     settled.append(event)
             if turn.step:
                 settled += self._step()
-        self.clients.end_round()
         needed = {job.version for job in state.clock.in_flight} | {state.clock.version}
         state.versions = {version: weights for version, weights in state.versions.items() if version in needed}
 

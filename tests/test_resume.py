@@ -2,11 +2,13 @@ import errno
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import MODELS, blobs, record_of, save_blobs, train
 from sample_models import OWN_PARTS, normed
 
 import fedray
+from fedray.tracking.client_states import ClientStates, Index
 from fedray.tracking.folder import claimed
 
 EVERY_ROUND = {"runtime.checkpoint_seconds": 0, "model": f"{MODELS}:noisy", "devices.dropout": 0.1}
@@ -95,3 +97,13 @@ def test_a_callback_stops_a_run_that_can_go_on_with_its_objects():
     assert record_of(fedray.resume(stopped.folder, **objects)) == record_of(
         train({"rounds": 5, "evaluate.every": 5}, **objects)
     )
+
+
+def test_a_clients_state_lets_go_of_its_reply_once_the_client_rests():
+    reply, states = np.arange(6, dtype=np.float32).reshape(3, 1, 2), ClientStates(Path(), Index())
+    for client, state in enumerate(reply):
+        states.put(client, state)
+    for working, pinning in (({0, 2}, [True, False, True]), ({2}, [False, False, True]), (set(), [False] * 3)):
+        states.unpin(working)
+        assert [np.shares_memory(states.get(client), reply) for client in range(3)] == pinning
+        assert np.array_equal([states.get(client) for client in range(3)], reply)

@@ -45,6 +45,9 @@ class Pool(ABC):
         """Calls with a lower priority start first."""
         return Call(method, args, priority)
 
+    def start(self) -> None:  # noqa: B027 (in one process a call runs when its result is asked for)
+        """Hand calls to the actors that are free, without waiting for any."""
+
     @abstractmethod
     def result(self, call: Call) -> Any: ...
 

@@ -89,18 +89,18 @@ class RayPool(Pool):
                 member.actor.cancel.remote(call.number)
 
     def poll(self, seconds: float) -> None:
-        self._assign()
+        self.start()
         seconds, busy = min(max(seconds, 0), _WATCH_SECONDS), {m.pending: m for m in self.members if m.pending}
         if not busy:
             time.sleep(seconds)
             return
         for reference in ray.wait(list(busy), timeout=seconds)[0]:
             self._collect(busy[reference])
-        self._assign()
+        self.start()
         self._watch()
         self.last_poll = time.monotonic()
 
-    def _assign(self) -> None:
+    def start(self) -> None:
         idle = [member for member in self.members if member.pending is None]
         while idle and self.queue:
             if not (call := heapq.heappop(self.queue)).done:

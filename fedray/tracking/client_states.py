@@ -32,8 +32,7 @@ class ClientStates:
         self.folder, self.index = folder, index
         self.recent: dict[int, Vector] = {}
         self.views: set[int] = set()
-        """Clients whose state, as it arrived in this round, is a view that pins Ray's whole reply."""
-        self.old_views: set[int] = set()
+        """Clients whose state, as it arrived, is a view that pins Ray's whole reply."""
 
     def get(self, client: int) -> Vector | None:
         if client in self.recent or client not in self.index.places:
@@ -50,11 +49,11 @@ class ClientStates:
         if len(self.recent) * self._bytes > MEMORY_BYTES:
             self._write(list(self.recent))
 
-    def end_round(self) -> None:
-        """Copy the states that have lasted a round. When all clients take part in each, none does."""
-        for client in (self.old_views - self.views) & self.recent.keys():
+    def unpin(self, working: set[int]) -> None:
+        """Copy the states out of Ray's memory, but for those of working clients, which are about to be replaced."""
+        for client in (self.views - working) & self.recent.keys():
             self.recent[client] = self.recent[client].copy()
-        self.old_views, self.views = self.views, set()
+        self.views &= working
 
     def flush(self) -> Index:
         """Put every state on disk. Files that are mostly outdated hand over what is left in them."""

@@ -238,3 +238,15 @@ class Twisted(nn.Module):
         if self.twist == "checkpointed":
             return torch.utils.checkpoint.checkpoint(self.head, features, use_reentrant=False)
         return self.head(features)
+
+
+def odd_widths(channels, classes):
+    widths = [(channels, 16), (16, 20), (20, 13)]
+    layers = [layer for i, o in widths for layer in (nn.Conv2d(i, o, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(13, classes))
+
+
+def with_graph(channels, classes):
+    model = normed(channels, classes)
+    model.register_buffer("edges", torch.eye(4).to_sparse())
+    return model

@@ -62,6 +62,10 @@ def test_running_out_of_memory_names_the_setting():
         train({"model": f"{MODELS}:Greedy"})
 
 
+def test_a_sparse_buffer_is_refused_by_name():
+    assert "the buffer edges is sparse" in refusal({"model": f"{MODELS}:with_graph"})
+
+
 def test_config_yaml_repeats_the_run_but_never_over_it():
     run = train({"schedule": "fedasync", "compression": "binary", "local.steps": 2, "output": "first"})
     assert model_bytes(fedray.run("first/config.yaml", {"output": "second"})) == model_bytes(run)

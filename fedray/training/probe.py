@@ -33,6 +33,9 @@ def plain_layout(module: nn.Module, frozen_statistics: bool) -> Layout:
     if not parameters or any(tensor.dtype != torch.float32 for tensor in parameters.values()):
         raise InputError("model.name: the model needs trainable parameters, all of them float32.")
     saved = module.state_dict().keys()
+    for name, tensor in module.named_buffers():
+        if tensor.layout != torch.strided and (name in saved or not tensor.is_sparse):
+            raise InputError(f"model.name: the buffer {name} is sparse. Make it dense, or COO with persistent=False.")
     buffers = [
         Slot(name, tuple(tensor.shape))
         for name, tensor in module.named_buffers()

@@ -1,5 +1,6 @@
 """A group of jobs, from the model received to the updates decoded and scored."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -128,7 +129,7 @@ class Clients:
             message = np.add(message, order.state[-1], out=state[-1])
         if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):
             return Receipt(rejected=True)
-        rng = stream(settings.seed, "compression", order.client, order.job)
+        rng = functools.partial(stream, settings.seed, "compression", order.client, order.job)
         decoded = settings.compression.transmit(message, self.layout.trainable, rng)
         if algorithm.remembers:
             np.add(work.client_memory, decoded, out=state[0])

@@ -40,6 +40,8 @@ def finite(*vectors: np.ndarray) -> bool:
 
 def entrywise(formula: Callable[..., Vector], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
     """A formula of several steps, a stretch at a time, so that its partial results stay in the cache."""
+    if out is None and len(vectors[0]) <= STRETCH:
+        return formula(*vectors)
     out = np.empty(len(vectors[0]), np.float32) if out is None else out
     for start in range(0, len(out), STRETCH):
         part = slice(start, start + STRETCH)

@@ -45,14 +45,15 @@ class Optimiser:
         self.active = 0
         if not self.drifting:
             return
-        self.drifts = self.drifts or list(map(torch.empty_like, stack.room))
-        for client, correction in enumerate(corrections):
-            own = [drift[client] for drift in self.drifts]
-            if correction.offset is None:
-                torch._foreach_zero_(own)
-            else:
+        if not self.drifts:
+            self.drifts = list(map(torch.empty_like, stack.room))
+            self.own_drifts = list(zip(*self.drifts))
+        if any(correction.offset is None for correction in corrections):
+            torch._foreach_zero_([drift[:clients] for drift in self.drifts])
+        for own, correction in zip(self.own_drifts, corrections):
+            if correction.offset is not None:
                 offset = borrow(np.asarray(correction.offset, np.float32), self.rate.device)
-                torch._foreach_copy_(own, offset.split([len(drift) for drift in own]))
+                torch._foreach_copy_(own, offset.split([drift.shape[1] for drift in self.drifts]))
         pull = -self.rate.new_tensor(pulls)[:, None]
         for drift, start in zip(self.drifts, stack.starts) if any(pulls) else ():
             drift[:clients].addcmul_(start, pull)

@@ -64,6 +64,11 @@ class Clients:
                     reply.tally.add(receipt.update, self.layout, settings.weighting.size_share)
                     receipt = replace(receipt, update=None)
                 reply.receipts[order.job] = receipt
+        rejected = [order for order in orders if reply.receipts[order.job].rejected]
+        if self.network.mixed and len(rejected) > 1:
+            # PyTorch's grouped bfloat16 convolution can spread one client's NaN to its neighbours in the stack.
+            for order in rejected:
+                reply.join(self.work([order], models, memory, summed, wanted))
         return reply
 
     def _local_work(self, order: Order, memory: Vector | None) -> LocalWork:

@@ -261,8 +261,12 @@ def test_every_pair_trains_or_is_refused_by_name(sections):
             assert math.isfinite(run["test_loss"]) and (run.model[1].running_var >= 0).all(), settings
 
 
-@pytest.mark.parametrize("compression", ["none", "topq"])
-def test_a_diverging_client_is_rejected_and_named(compression, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"compression": "topq"}, {"runtime.precision": "bfloat16", "model": f"{MODELS}:odd_widths"}],
+    ids=["plain", "topq", "bfloat16"],
+)
+def test_a_diverging_client_is_rejected_and_named(settings, capsys, monkeypatch):
     images = Feed.images
 
     def poisoned(feed, rows, *moves):
@@ -272,7 +276,7 @@ def test_a_diverging_client_is_rejected_and_named(compression, capsys, monkeypat
         return batch
 
     monkeypatch.setattr(Feed, "images", poisoned)
-    run = train({"clients": 4, "compression": compression, "partition": "iid"})
+    run = train({"clients": 4, "partition": "iid", **settings})
     [bad] = [c for c, rows in enumerate(json.loads((run.folder / "partition.json").read_text())) if 7 in rows]
     assert run.events.query("status == 'rejected'")[["client", "weight"]].to_numpy().tolist() == [[bad, 0]] * 2
     assert f"rejected client {bad}," in capsys.readouterr().err

@@ -15,7 +15,7 @@ from fedray.kernels.normalisation import Statistics
 from fedray.kernels.planes import Form, Planes, add_gradient, is_real, new_room, plane
 from fedray.kernels.simd import LANES, at, full, fused, helper, kernel, load, store, where_above, where_equal, zeros
 
-_LARGE_PLANE = 32
+_LARGE_PLANE = 16
 """Images of fewer pixels are quicker left to PyTorch."""
 
 

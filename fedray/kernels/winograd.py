@@ -4,6 +4,7 @@ A band of tiles goes from pixels to terms, through its products and back to pixe
 """
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,20 @@ from fedray.kernels.matrices import band
 from fedray.kernels.simd import LANES, aligned, at, entry, helper, kernel, load, routine, store, whole, zeros
 from fedray.kernels.tiles import SIDE, SLOTS, TERMS
 
-_BAND_FLOATS = 2**16
+_BAND_FLOATS, _MANY_TILES = 2**16, 64
 
 
 def pays(shape: tuple, weight: tuple, clients: int, padding: tuple) -> bool:
-    """It needs channels to share each transform, tiles that are mostly inside, and weights that stay in the cache."""
+    """It needs channels to share each transform, and tiles that are mostly inside.
+
+    The kernels' terms must stay in a core's cache, unless so many tiles share them that the next cache will do.
+    """
     outputs, channels = weight[0] // clients, weight[1]
     fits = weight[2:] == (3, 3) and (shape[1], weight[0]) == (clients * channels, clients * outputs)
-    large = min(padding) >= 0 and min(side + 2 * pad - 2 for side, pad in zip(shape[2:], padding)) >= 6
-    return fits and large and min(outputs, channels) >= 12 and outputs * channels <= 64 * 64
+    ends = [side + 2 * pad - 2 for side, pad in zip(shape[2:], padding)]
+    many = shape[0] * math.prod(ends) >= _MANY_TILES * SIDE**2
+    filled = min(padding) >= 0 and all(end >= 6 or (end == SIDE and many) for end in ends)
+    return fits and filled and min(outputs, channels) >= 12 and outputs * channels <= (128 if many else 64) ** 2
 
 
 def _tables(ends: list[int], sides: Any, side: int, padding: Any, channels: int) -> np.ndarray:

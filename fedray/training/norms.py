@@ -67,6 +67,9 @@ def batch_norm(
         return fold.promise(Tail(source, Statistics(source, fold.counts, weight, bias, table, eps, running)))
     fold.pay()
     x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
+    if x.is_cpu and x.shape[2:].numel() == 1:
+        # An image of one pixel has two sets of strides, and backward is ten times slower if its errors have the other.
+        x = x.flatten(1)
     if not training or fold.counts is None:
         out = func(
             x,

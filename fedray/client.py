@@ -11,6 +11,7 @@ from fedray.errors import RunError
 from fedray.experiment import Experiment
 from fedray.messages import Order, Receipt, Reply
 from fedray.methods.algorithms import LocalWork
+from fedray.methods.compression import Dense
 from fedray.methods.tally import Claim, Tally, Update
 from fedray.methods.weighting import Candidate, Size
 from fedray.randomness import stream
@@ -141,7 +142,7 @@ class Clients:
         if settings.keeps_residual:
             np.subtract(message, decoded, out=state[-1])
 
-        delta = algorithm.rebuild(decoded, work)
+        delta = upload["delta"] if type(settings.compression) is Dense else algorithm.rebuild(decoded, work)
 
         def run_guide() -> passes.GuidePass:
             rebuilt = Weights(start.parameters + delta, upload["buffers"])

@@ -38,14 +38,15 @@ def finite(*vectors: np.ndarray) -> bool:
     return all(np.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all() for vector in vectors)
 
 
-def entrywise(formula: Callable[..., Vector], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
-    """A formula of several steps, a stretch at a time, so that its partial results stay in the cache."""
-    if out is None and len(vectors[0]) <= STRETCH:
-        return formula(*vectors)
+def entrywise(formula: Callable[..., Any], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
+    """A formula of several steps, a stretch at a time, so that its partial results stay in the cache.
+
+    It is given a stretch of each vector, and last the stretch to write.
+    """
     out = np.empty(len(vectors[0]), np.float32) if out is None else out
     for start in range(0, len(out), STRETCH):
         part = slice(start, start + STRETCH)
-        out[part] = formula(*(vector[part] if vector.ndim else vector for vector in vectors))
+        formula(*(vector[part] if vector.ndim else vector for vector in vectors), out[part])
     return out
 
 

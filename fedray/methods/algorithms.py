@@ -69,7 +69,7 @@ class Algorithm(Part):
         return delta
 
     def rebuild(self, message: Vector, work: LocalWork) -> Vector:
-        """The update that the server takes a decoded message to mean."""
+        """The update that the server takes a decoded message to mean. It undoes `message`."""
         return message
 
     def scale(self, work: LocalWork) -> float:
@@ -107,10 +107,12 @@ class Scaffold(Algorithm):
         return Correction(offset=work.server_memory - work.client_memory)
 
     def message(self, delta: Vector, work: LocalWork) -> Vector:
-        return entrywise(lambda d, c: d / -(work.steps * work.lr) - c, delta, work.server_memory)
+        distance = -work.steps * work.lr
+        return entrywise(lambda d, c, out: np.subtract(d / distance, c, out), delta, work.server_memory)
 
     def rebuild(self, message: Vector, work: LocalWork) -> Vector:
-        return entrywise(lambda m, c: (m + c) * -(work.steps * work.lr), message, work.server_memory)
+        distance = -work.steps * work.lr
+        return entrywise(lambda m, c, out: np.multiply(m + c, distance, out), message, work.server_memory)
 
 
 class FedDyn(Algorithm):

@@ -79,9 +79,7 @@ class Tally:
         if held is None or not held.flags.writeable:
             self._accumulate(name, vector * factor)
         else:
-            entrywise(
-                lambda total, values, times: np.add(total, values * times, out=total), held, vector, factor, out=held
-            )
+            entrywise(lambda values, times, total: np.add(total, values * times, total), vector, factor, out=held)
 
     def _accumulate(self, name: str, vector: Vector) -> None:
         """The tally takes the vector over. One from another process is read-only."""

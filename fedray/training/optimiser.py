@@ -46,14 +46,13 @@ class Optimiser:
         if not self.drifting:
             return
         if not self.drifts:
-            self.drifts = list(map(torch.empty_like, stack.room))
-            self.own_drifts = list(zip(*self.drifts))
-        if any(correction.offset is None for correction in corrections):
-            torch._foreach_zero_([drift[:clients] for drift in self.drifts])
-        for own, correction in zip(self.own_drifts, corrections):
-            if correction.offset is not None:
-                offset = borrow(np.asarray(correction.offset, np.float32), self.rate.device)
-                torch._foreach_copy_(own, offset.split([drift.shape[1] for drift in self.drifts]))
+            self.whole_drifts = self.rate.new_empty(stack.capacity, stack.network.layout.size)
+            self.drifts = [self.whole_drifts[:, segment] for segment in stack.network.layout.segments]
+        for drift, correction in zip(self.whole_drifts, corrections):
+            if correction.offset is None:
+                drift.zero_()
+            else:
+                drift.copy_(borrow(np.asarray(correction.offset, np.float32), self.rate.device))
         pull = -self.rate.new_tensor(pulls)[:, None]
         for drift, start in zip(self.drifts, stack.starts) if any(pulls) else ():
             drift[:clients].addcmul_(start, pull)
@@ -78,7 +77,6 @@ class Optimiser:
         self, gradients: list[Gradient], weights: list[Tensor], drifts: list[Tensor], *moments: list[Tensor]
     ) -> None:
         """The corrected gradient is summed straight into whatever the rule adds it to."""
-        rates = [self.rate] * len(weights)
         if self.adam:
             targets = list(map(torch.zeros_like, weights))
         elif moments:
@@ -88,10 +86,11 @@ class Optimiser:
             targets = weights
         if self.decays:
             torch._foreach_addcmul_(targets, weights, [self.decay[: self.active]] * len(weights))
-        if self.drifting:
-            torch._foreach_add_(targets, drifts) if moments else torch._foreach_addcmul_(targets, drifts, rates)
-        for gradient, target in zip(gradients, targets):
-            gradient.add_to(target, None if moments else self.rate)
+        scale = None if moments else self.rate
+        for index, (gradient, target) in enumerate(zip(gradients, targets)):
+            gradient.add_to(target, scale)
+            if self.drifting:  # Now, since the gradient's products have just brought the target into the cache.
+                Gradient(drifts[index]).add_to(target, scale)
         if self.adam:
             (beta1, beta2), steps = ADAM_BETAS, self.steps[: self.active].add_(1)
             size, bias, shrink = (
@@ -104,4 +103,4 @@ class Optimiser:
                 second.mul_(beta2).addcmul_(target, target, value=1 - beta2)
                 tensor.mul_(shrink).addcmul_(first / (second / bias).sqrt_().add_(ADAM_EPSILON), size)
         elif moments:
-            torch._foreach_addcmul_(weights, targets, rates)
+            torch._foreach_addcmul_(weights, targets, [self.rate] * len(weights))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedray.kernels import CAPABILITY, images
+from fedray.kernels import CAPABILITY, dots, images
 from fedray.kernels.convolution import Call, fold, geometry
 from fedray.kernels.matrices import add_product
 from fedray.kernels.normalisation import Running, Statistics, by_channel, by_sample
@@ -67,6 +67,20 @@ def test_products_in_any_memory_order():
         wanted[:, 1:-1, 1:-1].baddbmm_(left.double(), right.double(), beta=adding)
         add_product(out[:, 1:-1, 1:-1], left, right, adding)
         torch.testing.assert_close(out.double(), wanted, rtol=1e-4, atol=1e-3)
+
+
+def test_a_few_rows_times_a_transposed_matrix():
+    for seed in range(60):
+        draw = drawing(seed)
+        stack, rows, inner, columns, adding = draw(1, 3), draw(1, 20), draw(64, 150), draw(8, 40), bool(draw(0, 1))
+        left, right = (torch.full((stack, count + 1, inner + 1), torch.nan) for count in (rows, columns))
+        left, right = left[:, :-1, :-1].normal_(), right[:, :-1, :-1].normal_().mT
+        out = torch.randn(rows + 1, stack, columns + 1).transpose(0, 1)
+        wanted = out.double()
+        wanted[:, :-1, :-1].baddbmm_(left.double(), right.double(), beta=adding)
+        add_product(out[:, :-1, :-1], left, right, adding)
+        assert dots.pays(left, right)
+        torch.testing.assert_close(out.double(), wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_products_refuse_shapes_that_do_not_fit():

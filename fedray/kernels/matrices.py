@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedray.kernels import dots
 from fedray.kernels.simd import (
     LANES,
     aligned,
@@ -50,8 +51,11 @@ def add_product(out: Tensor, left: Tensor, right: Tensor, adding: bool) -> None:
     if (*left.shape, right.shape[2]) != (*out.shape[:2], *right.shape[1:]) or out.shape[::2] != right.shape[::2]:
         raise RuntimeError(f"Matrices of shapes {left.shape} and {right.shape} cannot give {out.shape}.")
     shared = right.stride(0) == 0  # Then one tall product serves the whole stack.
-    grids = [(t, *_axes(t.shape, t.stride(), shared and t is not right)) for t in (out, left, right)]
-    multiply(*grids[0], *grids[1], *grids[2], adding)
+    if not shared and dots.pays(left, right):
+        dots.add_dots(out, left, right, adding)
+    else:
+        grids = [(t, *_axes(t.shape, t.stride(), shared and t is not right)) for t in (out, left, right)]
+        multiply(*grids[0], *grids[1], *grids[2], adding)
 
 
 @kernel

@@ -126,6 +126,15 @@ def emit_store(builder: Any, pointer: Any, values: Any, count: Any) -> None:
             _call(builder, f"llvm.masked.store.v{width}f32.p0", ir.VoidType(), values, place, _INT(4), mask)
 
 
+def emit_fused(builder: Any, *factors_and_term: Any) -> Any:
+    vector = factors_and_term[0].type
+    return _call(builder, f"llvm.fma.v{vector.count}f32", vector, *factors_and_term)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
+
+
 @intrinsic
 def load(typing: Any, like: Any, pointer: Any, count: Any) -> Any:
     """The first `count` lanes from memory, and the rest from `like`."""
@@ -141,11 +150,7 @@ def store(typing: Any, pointer: Any, values: Any, count: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, pointer: Any) -> Any:
     """Ask for a line of memory that will soon be needed. Any address is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], _INT(0), _INT(3), _INT(1))
-
-    return types.none(pointer), emit
+    return types.none(pointer), lambda context, builder, _, args: emit_prefetch(builder, *args)
 
 
 @intrinsic
@@ -190,8 +195,7 @@ def where_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -
 @intrinsic
 def fused(typing: Any, left: Any, right: Any, added: Any) -> Any:
     """`left * right + added`, rounded once."""
-    name = f"llvm.fma.v{left.width}f32"
-    return left(left, right, added), lambda context, builder, _, args: _call(builder, name, args[0].type, *args)
+    return left(left, right, added), lambda context, builder, _, args: emit_fused(builder, *args)
 
 
 def _define(symbol: Callable, instruction: str) -> None:

@@ -59,7 +59,7 @@ def test_elastic_scales_within_each_tensor():
 
 def test_scaffold_sends_the_change_in_its_control_variate():
     scaffold, work = algorithms.Scaffold(), algorithms.LocalWork(0.5, 4, vector(1), vector(3))
-    assert scaffold.correction(work).offset == [2]
+    assert scaffold.correction(work) == algorithms.Correction(0, vector(3), minus=vector(1))
     assert scaffold.message(vector(-10), work) == [2]
     assert scaffold.rebuild(vector(2), work) == [-10]
 

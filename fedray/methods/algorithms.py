@@ -16,6 +16,8 @@ class Correction:
 
     pull: float = 0.0
     offset: Vector | None = None
+    minus: Vector | float = 0.0
+    """Is taken from the offset as that is copied in, which spares a pass over memory."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Scaffold(Algorithm):
     remembers = downloads_memory = corrects_compression = needs_sgd = needs_rounds = True
 
     def correction(self, work: LocalWork) -> Correction:
-        return Correction(offset=work.server_memory - work.client_memory)
+        return Correction(offset=work.server_memory, minus=work.client_memory)
 
     def message(self, delta: Vector, work: LocalWork) -> Vector:
         distance = -work.steps * work.lr

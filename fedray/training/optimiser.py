@@ -52,7 +52,9 @@ class Optimiser:
             if correction.offset is None:
                 drift.zero_()
             else:
-                drift.copy_(borrow(np.asarray(correction.offset, np.float32), self.rate.device))
+                terms = correction.offset, correction.minus
+                offset, minus = (borrow(np.asarray(term, np.float32), drift.device) for term in terms)
+                torch.sub(offset.expand_as(drift), minus, out=drift)
         pull = -self.rate.new_tensor(pulls)[:, None]
         for drift, start in zip(self.drifts, stack.starts) if any(pulls) else ():
             drift[:clients].addcmul_(start, pull)

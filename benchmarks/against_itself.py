@@ -26,6 +26,10 @@ def a_round(settings):
     return np.median(np.diff(fedray.run(NO_EXTRAS, settings, quiet=True).history["wall_seconds"])[:-1])
 
 
+def summary(ratios):
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
 def ratios(base, variants, repeats):
     """Each variant's time a round over that of the base just before and after it."""
     found, before = {name: [] for name in variants}, a_round(base)
@@ -33,7 +37,7 @@ def ratios(base, variants, repeats):
         seconds, after = a_round({**base, **variants[name]}), a_round(base)
         found[name].append(2 * seconds / (before + after))
         before = after
-    return ", ".join(f"{name} {statistics.median(values):.2f}×" for name, values in found.items())
+    return ", ".join(f"{name} {summary(values)}" for name, values in found.items())
 
 
 def plain_scoring():
@@ -50,13 +54,23 @@ def plain_scoring():
     return 10 * statistics.median(seconds)
 
 
+def scoring(settings, repeats):
+    """FedVG's share of a round, against the plain loop just before and after it."""
+    seconds, speeds, before = [], [], plain_scoring()
+    for _ in range(repeats):
+        unscored = a_round(settings)
+        seconds.append(a_round({**settings, "weighting": "fedvg"}) - unscored)
+        after = plain_scoring()
+        speeds.append((before + after) / 2 / seconds[-1])
+        before = after
+    return f"{statistics.median(seconds):.1f} s; {summary(speeds)} as fast as a plain loop"
+
+
 def methods(workloads, repeats):
     devices, resnet = {**workloads["devices-cnn"], "rounds": 12}, {**workloads["silos-resnet"], "rounds": 8}
     stateful = {"top-Q": {"compression": "topq"}, "SCAFFOLD": {"algorithm": "scaffold"}}
     with fedray.warm():
-        scoring = a_round({**resnet, "rounds": 4, "weighting": "fedvg"}) - a_round(resnet)
-        plain = plain_scoring()
-        row("FedVG's scoring", f"{scoring:.1f} s against a plain loop's {plain:.1f} s: {plain / scoring:.1f}×")
+        row("FedVG's scoring", scoring({**resnet, "rounds": 4}, repeats))
         row(
             "devices-cnn, against sync",
             ratios(devices, {kind: {"schedule": kind} for kind in ("fedasync", "fedbuff")}, repeats),

@@ -1,6 +1,5 @@
 """A group of jobs, from the model received to the updates decoded and scored."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 from fedray.errors import RunError
 from fedray.experiment import Experiment
 from fedray.messages import Order, Receipt, Reply
-from fedray.methods.algorithms import LocalWork
+from fedray.methods.algorithms import LocalWork, Scaffold
 from fedray.methods.compression import Dense
 from fedray.methods.tally import Claim, Tally, Update
 from fedray.methods.weighting import Candidate, Size
@@ -135,14 +134,17 @@ class Clients:
             message = np.add(message, order.state[-1], out=state[-1])
         if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):
             return Receipt(rejected=True)
-        rng = functools.partial(stream, settings.seed, "compression", order.client, order.job)
-        decoded = settings.compression.transmit(message, self.layout.trainable, rng)
+        decoded, lossless = message, type(settings.compression) is Dense
+        if not lossless:
+            rng = stream(settings.seed, "compression", order.client, order.job)
+            decoded = settings.compression.transmit(message, self.layout.trainable, rng)
         if algorithm.remembers:
             np.add(work.client_memory, decoded, out=state[0])
         if settings.keeps_residual:
             np.subtract(message, decoded, out=state[-1])
 
-        delta = upload["delta"] if type(settings.compression) is Dense else algorithm.rebuild(decoded, work)
+        # SCAFFOLD's `rebuild` only undoes its `message`. A user's pair may clip, or add noise.
+        delta = upload["delta"] if lossless and type(algorithm) is Scaffold else algorithm.rebuild(decoded, work)
 
         def run_guide() -> passes.GuidePass:
             rebuilt = Weights(start.parameters + delta, upload["buffers"])

@@ -54,3 +54,12 @@ def test_a_resume_notices_an_edited_method():
     del sys.modules["edited"]
     with pytest.raises(fedray.InputError, match="code of weighting has changed"):
         fedray.resume(run.folder, {"rounds": 3})
+
+
+def test_an_uncompressed_update_is_what_the_algorithm_sends():
+    class Halved(fedray.Algorithm):
+        def message(self, delta, work):
+            return delta / 2
+
+    halved, slowed = (train({"model": "mlp", **settings}) for settings in ({"algorithm": Halved}, {"server.lr": 0.5}))
+    assert halved["test_loss"] == pytest.approx(slowed["test_loss"], rel=1e-5)

@@ -17,7 +17,7 @@ class Correction:
     pull: float = 0.0
     offset: Vector | None = None
     minus: Vector | float = 0.0
-    """Is taken from the offset as that is copied in, which spares a pass over memory."""
+    """Is taken from the offset, if there is one, as that is copied in, which spares a pass over memory."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Algorithm(Part):
         return delta
 
     def rebuild(self, message: Vector, work: LocalWork) -> Vector:
-        """The update that the server takes a decoded message to mean. It undoes `message`."""
+        """The update that the server takes a decoded message to mean."""
         return message
 
     def scale(self, work: LocalWork) -> float:

@@ -1,7 +1,6 @@
 """An update → bytes → an update."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from fedray.parts import BadKey, Choice, Part, Share, one_of
 from fedray.vectors import STRETCH, Vector, share_of
 
 Payload = bytes | memoryview
-MakeGenerator = Callable[[], np.random.Generator]
 
 
 class Compressor(Part):
@@ -31,9 +29,9 @@ class Compressor(Part):
     @abstractmethod
     def decode(self, payload: Payload, size: int) -> Vector: ...
 
-    def transmit(self, vector: Vector, size: int, rng: MakeGenerator) -> Vector:
+    def transmit(self, vector: Vector, size: int, rng: np.random.Generator) -> Vector:
         """Encode and decode the first entries of a vector of `size`; the rest are weights that cannot change."""
-        payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), rng()))
+        payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), rng))
         if len(payload) != self.length(size):
             raise RunError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
         return np.asarray(self.decode(payload, size), np.float32)[: len(vector)]
@@ -61,9 +59,6 @@ class Dense(Compressor):
 
     def decode(self, payload: Payload, size: int) -> Vector:
         return np.frombuffer(payload, np.float32)
-
-    def transmit(self, vector: Vector, size: int, rng: MakeGenerator) -> Vector:
-        return vector
 
 
 class Sparse(Compressor):
@@ -101,7 +96,7 @@ class Sparse(Compressor):
     def decode(self, payload: Payload, size: int) -> Vector:
         return self._decode(payload, size, size)
 
-    def transmit(self, vector: Vector, size: int, rng: MakeGenerator) -> Vector:
+    def transmit(self, vector: Vector, size: int, rng: np.random.Generator) -> Vector:
         return self._decode(self._encode(vector, size), size, len(vector))
 
     def _encode(self, vector: Vector, size: int) -> Payload:

@@ -250,3 +250,16 @@ def with_graph(channels, classes):
     model = normed(channels, classes)
     model.register_buffer("edges", torch.eye(4).to_sparse())
     return model
+
+
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.wide, self.head = nn.Conv2d(3, 72, 1), nn.Conv2d(72, 72, 3, padding=1), nn.Linear(72, 3)
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x = self.first(x)
+            features = self.wide(x).tanh()
+            features = features + torch.autograd.grad(features.sum(), x, create_graph=True)[0]
+        return self.head(features.mean((2, 3)))

@@ -127,6 +127,10 @@ def test_what_the_kernels_cannot_follow_runs_without_them(twist, rewritten, comp
     assert layout.compiled == (compiled and kernels.suit())
 
 
+def test_second_derivatives_work_in_a_batch_large_enough_for_winograds_form():
+    compare_loops(sample_models.Penalised, (10, 10), True, {"batch_size": 32}, 0, [np.arange(64)])
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_on_pytorchs_own_kernels(model):
     with pinned(2):

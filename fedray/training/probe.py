@@ -73,7 +73,8 @@ def _fastest_form(
         slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
         all_train = all(parameter.requires_grad for parameter in module.parameters())
         alone = None
-        for compiled in (True, False) if on_cpu and not mixed and kernels.suit() else (False,):
+        may_compile = on_cpu and not mixed and not trial.watch.second_order and kernels.suit()
+        for compiled in (True, False) if may_compile else (False,):
             layout = replace(plain, parameters=slots, rewritten=True, compiled=compiled)
             if not trial.agrees(layout, 1):
                 continue
@@ -91,6 +92,8 @@ class _Watch(TorchFunctionMode):
     def __init__(self, samples: int = 0) -> None:
         super().__init__()
         self.samples, self.largest = samples, 0
+        self.second_order = False
+        """Whether it differentiates a gradient. Kernels cannot, and a larger batch may reach one that these do not."""
         self.uses: dict[int, list[Window | str]] = defaultdict(list)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -98,6 +101,7 @@ class _Watch(TorchFunctionMode):
             return args[0]
         result = func(*args, **(kwargs or {}))
         call = {**dict(zip(("input", "weight"), args)), **(kwargs or {})}
+        self.second_order |= bool(call.get("create_graph"))
         use: Window | str = "other"
         if func in (functional.conv2d, functional.conv3d):
             layer = Layer.of(*args, **(kwargs or {}))

@@ -23,7 +23,9 @@ def row(name, figure):
 
 
 def a_round(settings):
-    return np.median(np.diff(fedray.run(NO_EXTRAS, settings, quiet=True).history["wall_seconds"])[:-1])
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # A run with client states leaves hundreds of megabytes.
+        run = fedray.run(NO_EXTRAS, {**settings, "output": f"{folder}/run"}, quiet=True)
+        return np.median(np.diff(run.history["wall_seconds"])[:-1])
 
 
 def summary(ratios):

@@ -29,7 +29,7 @@ def a_round(settings):
 
 
 def summary(ratios):
-    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+    return f"{statistics.median(ratios):.2f}×" + f" ({min(ratios):.2f}–{max(ratios):.2f})" * (len(ratios) > 1)
 
 
 def ratios(base, variants, repeats):
@@ -92,7 +92,8 @@ def overheads(blood, scratch, repeats):
         fresh = tempfile.mkdtemp(dir=scratch)  # So that MLflow has to make its database.
         full = run_fedray({"data.name": blood}, fresh, only_last_evaluation=False)
         shares.append(1 - bare.seconds / full.seconds)
-    row("Evaluation, tracking, report and checkpoints", f"{statistics.median(shares):.0%} of {full.seconds:.0f} s")
+    share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) of {full.seconds:.0f} s"
+    row("Evaluation, tracking, report and checkpoints", share)
     row(
         "The default run",
         "{0.seconds:.0f} s, {0.accuracy:.1%}".format(run_fedray({}, tempfile.mkdtemp(dir=scratch), False)),

@@ -9,8 +9,7 @@ import numpy as np
 from fedray.errors import RunError
 from fedray.experiment import Experiment
 from fedray.messages import Order, Receipt, Reply
-from fedray.methods.algorithms import LocalWork, Scaffold
-from fedray.methods.compression import Dense
+from fedray.methods.algorithms import LocalWork
 from fedray.methods.tally import Claim, Tally, Update
 from fedray.methods.weighting import Candidate, Size
 from fedray.randomness import stream
@@ -64,8 +63,7 @@ class Clients:
                     reply.tally.add(receipt.update, self.layout, settings.weighting.size_share)
                     receipt = replace(receipt, update=None)
                 reply.receipts[order.job] = receipt
-        rejected = [order for order in orders if reply.receipts[order.job].rejected]
-        if self.network.mixed and len(rejected) > 1:
+        if self.network.mixed and len(rejected := [o for o in orders if reply.receipts[o.job].rejected]) > 1:
             # PyTorch's grouped bfloat16 convolution can spread one client's NaN to its neighbours in the stack.
             for order in rejected:
                 reply.join(self.work([order], models, memory, summed, wanted))
@@ -134,17 +132,15 @@ class Clients:
             message = np.add(message, order.state[-1], out=state[-1])
         if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):
             return Receipt(rejected=True)
-        decoded, lossless = message, type(settings.compression) is Dense
-        if not lossless:
+        decoded = message
+        if settings.compresses:
             rng = stream(settings.seed, "compression", order.client, order.job)
             decoded = settings.compression.transmit(message, self.layout.trainable, rng)
         if algorithm.remembers:
             np.add(work.client_memory, decoded, out=state[0])
         if settings.keeps_residual:
             np.subtract(message, decoded, out=state[-1])
-
-        # SCAFFOLD's `rebuild` only undoes its `message`. A user's pair may clip, or add noise.
-        delta = upload["delta"] if lossless and type(algorithm) is Scaffold else algorithm.rebuild(decoded, work)
+        delta = upload["delta"] if settings.delivers_intact else algorithm.rebuild(decoded, work)
 
         def run_guide() -> passes.GuidePass:
             rebuilt = Weights(start.parameters + delta, upload["buffers"])

@@ -45,6 +45,7 @@ class Dispatcher:
     def _train_and_sum(self, jobs: list[Job]) -> dict[int, Receipt]:
         """When all updates go into one step, each actor sums those that it has trained."""
         if not jobs:
+            self.clients.unpin(set())
             return {}
         stacks = grouping.stacks(jobs, self._size, self.width, self.halves)
         tree = grouping.balanced(stacks, self._work)

@@ -26,10 +26,15 @@ def pays(shape: tuple, weight: tuple, clients: int, padding: tuple) -> bool:
     """
     outputs, channels = weight[0] // clients, weight[1]
     fits = weight[2:] == (3, 3) and (shape[1], weight[0]) == (clients * channels, clients * outputs)
-    ends = [side + 2 * pad - 2 for side, pad in zip(shape[2:], padding)]
+    ends = _ends(shape, padding)
     many = shape[0] * math.prod(ends) >= _MANY_TILES * SIDE**2
     filled = min(padding) >= 0 and all(end >= 6 or (end == SIDE and many) for end in ends)
     return fits and filled and min(outputs, channels) >= 12 and outputs * channels <= (128 if many else 64) ** 2
+
+
+def _ends(shape: tuple, padding: tuple) -> list[int]:
+    """The output's height and width."""
+    return [side + 2 * pad - 2 for side, pad in zip(shape[2:], padding)]
 
 
 def _tables(ends: list[int], sides: Any, side: int, padding: Any, channels: int) -> np.ndarray:
@@ -43,7 +48,7 @@ def _tables(ends: list[int], sides: Any, side: int, padding: Any, channels: int)
 @functools.lru_cache(512)
 def _geometry(shape: tuple, outputs: int, clients: int, padding: tuple) -> tuple[tuple[int, ...], tuple]:
     """The output's shape, and what the kernels need to know."""
-    (samples, folded, *sides), ends = shape, [side + 2 * pad - 2 for side, pad in zip(shape[2:], padding)]
+    (samples, folded, *sides), ends = shape, _ends(shape, padding)
     tables = _tables(ends, sides, SIDE + 2, padding, folded), _tables(ends, ends, SIDE, (0, 0), outputs)
     steps = folded * sides[0] * sides[1], outputs * ends[0] * ends[1]
     return (samples, outputs, *ends), ((samples, clients, folded // clients, outputs // clients, *steps), *tables)

@@ -12,12 +12,12 @@ from fedray.vectors import Vector, entrywise
 
 @dataclass(frozen=True)
 class Correction:
-    """Local training adds `pull * (w - x) + offset` to the gradient, where `x` is the downloaded model."""
+    """Local training adds `pull * (w - x) + offset - minus` to the gradient, where `x` is the downloaded model."""
 
     pull: float = 0.0
     offset: Vector | None = None
     minus: Vector | float = 0.0
-    """Is taken from the offset, if there is one, as that is copied in, which spares a pass over memory."""
+    """Counts only with an offset. It is subtracted as that is copied in, which spares a pass over memory."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import Field, model_validator
 
 from fedray.data.partitions import PARTITIONS, Partition
-from fedray.methods.algorithms import ALGORITHMS, Algorithm
+from fedray.methods.algorithms import ALGORITHMS, Algorithm, Scaffold
 from fedray.methods.compression import COMPRESSORS, Compressor, Dense
 from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser, Sgd
 from fedray.methods.weighting import WEIGHTINGS, Size, Uniform, Weighting
@@ -53,11 +53,19 @@ class Settings(Section):
         return self.compression.error_feedback and not self.algorithm.corrects_compression
 
     @property
+    def compresses(self) -> bool:
+        return type(self.compression) is not Dense
+
+    @property
+    def delivers_intact(self) -> bool:
+        """Whether the server rebuilds the very update that was trained. A user's hooks may clip it, or add noise."""
+        hooks = [(kind.message, kind.rebuild) for kind in (type(self.algorithm), Algorithm, Scaffold)]
+        return not self.compresses and hooks[0] in hooks[1:]
+
+    @property
     def needs_only_sums(self) -> bool:
         """Whether no part reads or changes a single client's update."""
-        kind = type(self.algorithm)
-        untouched = kind.message is Algorithm.message and kind.rebuild is Algorithm.rebuild and not kind.remembers
-        return untouched and type(self.compression) is Dense and type(self.weighting) in (Size, Uniform)
+        return self.delivers_intact and not self.algorithm.remembers and type(self.weighting) in (Size, Uniform)
 
     def spent(self, record: Mapping[str, Any]) -> float:
         """The share of the run's budget, in rounds or in simulated time, that is gone after this line of history."""

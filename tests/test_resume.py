@@ -108,3 +108,15 @@ def test_a_clients_state_lets_go_of_its_reply_unless_it_is_soon_replaced():
         assert [np.shares_memory(states.get(client), reply) for client in range(3)] == pinning
         assert np.array_equal([states.get(client) for client in range(3)], reply)
         states.put(2, reply[2])
+
+
+def test_a_checkpoint_writes_only_the_states_that_changed_and_keeps_them_at_hand(tmp_path):
+    rows, states = np.arange(6, dtype=np.float32).reshape(3, 1, 2), ClientStates(tmp_path, Index())
+    states.put(0, rows[0])
+    states.put(1, rows[1])
+    before = dict(states.flush().places)
+    states.put(1, rows[2])
+    index = states.flush()
+    assert index.places[0] == before[0] and index.places[1] != before[1]
+    assert np.shares_memory(states.get(0), rows)
+    assert np.array_equal([ClientStates(tmp_path, index).get(client) for client in (0, 1)], rows[::2])

@@ -35,8 +35,9 @@ class Update:
 
 def shares(claims: list[Claim], size_share: float, first: int = 0) -> np.ndarray:
     """A row of normalised weights for each claim from the `first` on, with the columns of `Claim.scores`."""
-    scores, sizes = [claim.scores for claim in claims], [claim.size for claim in claims]
-    by_score = (1 - size_share) * np.array(scores[first:]) * _inverse(np.array(list(map(sum, zip(*scores)))))
+    scores = np.reshape([score for claim in claims for score in claim.scores], (len(claims), -1))
+    by_score = (1 - size_share) * scores[first:] * _inverse(scores.sum(axis=0))
+    sizes = [claim.size for claim in claims]
     return by_score + size_share * np.array(sizes[first:])[:, None] / sum(sizes)
 
 

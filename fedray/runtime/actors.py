@@ -1,5 +1,6 @@
 """The two kinds of Ray actor. Both only wrap code that also runs without Ray."""
 
+import gc
 import os
 import pickle
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class ServerActor:
 
     def __init__(self, patient: bool) -> None:
         keep_freed_memory()
+        gc.freeze()  # The collector need not walk what was imported.
         self.pool = RayPool(patient)
 
     def enlist(self, actors: list[Any]) -> None:

@@ -49,7 +49,8 @@ class ClientStates:
         self.views.add(client)
         self.spared.discard(client)
         if len(self.recent) * self._bytes > MEMORY_BYTES:
-            self._write(list(self.recent))
+            self._write(self._unwritten())
+            self.recent.clear()
 
     def unpin(self, working: set[int]) -> None:
         """Copy the states out of Ray's memory. A working client's is about to be replaced, and is spared once."""
@@ -61,12 +62,15 @@ class ClientStates:
         """Put every state on disk. Files that are mostly outdated hand over what is left in them."""
         live = Counter(name for name, _ in self.index.places.values())
         sparse = {name for name, count in live.items() if 4 * count * self._bytes < (self.folder / name).stat().st_size}
-        self._write([*self.recent, *(client for client, (name, _) in self.index.places.items() if name in sparse)])
+        self._write(self._unwritten() + [client for client, (name, _) in self.index.places.items() if name in sparse])
         return self.index
 
     @property
     def _bytes(self) -> int:
         return 4 * math.prod(self.index.shape)
+
+    def _unwritten(self) -> list[int]:
+        return [client for client in self.recent if client not in self.index.places]
 
     def _write(self, clients: list[int]) -> None:
         if not clients:
@@ -80,4 +84,3 @@ class ClientStates:
                 file.write(state.data)
         name = unnamed.replace(self.folder / f"clients-{digest.hexdigest()}.f32").name
         self.index.places.update({client: (name, row) for row, client in enumerate(clients)})
-        self.recent.clear()

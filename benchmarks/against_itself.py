@@ -1,4 +1,4 @@
-"""What each feature costs, and how fedray scales. Settings that are compared take turns on one warm pool."""
+"""What each feature costs, and how fedray scales. Settings that are compared run in lockstep."""
 
 import statistics
 import sys
@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import lockstep
 import numpy as np
 import torch
 from harness import CORES, run_fedray, timed
@@ -16,16 +17,12 @@ from fedray.data import sources
 from fedray.models import catalogue
 
 NO_EXTRAS = {"tracking.enabled": False, "tracking.report": False, "evaluate.every": 10**6}
+ROUNDS = 30
+"""A default run's. The first rounds of a method with client states also pay to fill their memory."""
 
 
 def row(name, figure):
     print(f"| {name} | {figure} |", flush=True)
-
-
-def a_round(settings):
-    with tempfile.TemporaryDirectory(dir=".") as folder:  # A run with client states leaves hundreds of megabytes.
-        run = fedray.run(NO_EXTRAS, {**settings, "output": f"{folder}/run"}, quiet=True)
-        return np.median(np.diff(run.history["wall_seconds"])[:-1])
 
 
 def summary(ratios):
@@ -33,13 +30,16 @@ def summary(ratios):
 
 
 def ratios(base, variants, repeats):
-    """Each variant's time a round over that of the base just before and after it."""
-    found, before = {name: [] for name in variants}, a_round(base)
-    for name in list(variants) * repeats:
-        seconds, after = a_round({**base, **variants[name]}), a_round(base)
-        found[name].append(2 * seconds / (before + after))
-        before = after
-    return ", ".join(f"{name} {summary(values)}" for name, values in found.items())
+    """Each variant's median round over the base's, and the same for rounds 2 to 10 alone."""
+    runs, turns = [base, *({**base, **variant} for variant in variants.values())], []
+    for turn in range(repeats):
+        order = np.roll(np.arange(len(runs)), turn)  # Each takes each place in the order.
+        turns.append(lockstep.rounds([runs[index] for index in order])[np.argsort(order)])
+    whole, early = (np.median(np.array(turns)[..., :end], axis=2).T for end in (None, 9))
+    return "; ".join(
+        f"{name} {summary(whole[index] / whole[0])}, early {summary(early[index] / early[0])}"
+        for index, name in enumerate(variants, 1)
+    )
 
 
 def plain_scoring():
@@ -60,8 +60,8 @@ def scoring(settings, repeats):
     """FedVG's share of a round, against the plain loop just before and after it."""
     seconds, speeds, before = [], [], plain_scoring()
     for _ in range(repeats):
-        unscored = a_round(settings)
-        seconds.append(a_round({**settings, "weighting": "fedvg"}) - unscored)
+        unscored, scored = np.median(lockstep.rounds([settings, {**settings, "weighting": "fedvg"}]), axis=1)
+        seconds.append(scored - unscored)
         after = plain_scoring()
         speeds.append((before + after) / 2 / seconds[-1])
         before = after
@@ -69,20 +69,18 @@ def scoring(settings, repeats):
 
 
 def methods(workloads, repeats):
-    devices, resnet = {**workloads["devices-cnn"], "rounds": 12}, {**workloads["silos-resnet"], "rounds": 8}
+    devices, resnet = ({**workloads[name], "rounds": ROUNDS} for name in ("devices-cnn", "silos-resnet"))
     stateful = {"top-Q": {"compression": "topq"}, "SCAFFOLD": {"algorithm": "scaffold"}}
-    with fedray.warm():
-        row("FedVG's scoring", scoring({**resnet, "rounds": 4}, repeats))
-        row(
-            "devices-cnn, against sync",
-            ratios(devices, {kind: {"schedule": kind} for kind in ("fedasync", "fedbuff")}, repeats),
-        )
-        row("devices-cnn, against FedAvg", ratios(devices, stateful, repeats))
-        row("silos-resnet, against FedAvg", ratios(resnet, stateful, repeats))
-        median = float(np.median(fedray.plan(devices).experiment.timeline().durations))
-        late = {f"quorum {share:.0%}": {"schedule": {"kind": "quorum", "fraction": share}} for share in (0.5, 0.2)}
-        late["timeout at the median job"] = {"schedule": {"kind": "timeout", "seconds": median}}
-        row("devices-cnn with late jobs, against sync", ratios(devices, late, 1))
+    asynchronous = {kind: {"schedule": kind} for kind in ("fedasync", "fedbuff")}
+    run_fedray({**devices, "rounds": 1}, Path.cwd())  # So that none of the runs has to make MLflow's database.
+    row("devices-cnn, against sync", ratios(devices, asynchronous, repeats))
+    row("devices-cnn, against FedAvg", ratios(devices, stateful, repeats))
+    row("silos-resnet, against FedAvg", ratios(resnet, stateful, repeats))
+    row("FedVG's scoring", scoring({**resnet, "rounds": 5}, repeats))
+    median = float(np.median(fedray.plan(devices).experiment.timeline().durations))
+    late = {f"quorum {share:.0%}": {"schedule": {"kind": "quorum", "fraction": share}} for share in (0.5, 0.2)}
+    late["timeout at the median job"] = {"schedule": {"kind": "timeout", "seconds": median}}
+    row("devices-cnn with late jobs, against sync", ratios(devices, late, 1))
 
 
 def overheads(blood, scratch, repeats):
@@ -114,11 +112,10 @@ def tiled(source, images, scratch):
 
 def scale(workloads, fashion, scratch, repeats):
     few, many = ({"clients": clients, "data.name": tiled(fashion, 10 * clients, scratch)} for clients in (1000, 50_000))
-    with fedray.warm():
-        row(
-            "Against 1,000 clients",
-            ratios({**workloads["devices-cnn"], "rounds": 20, **few}, {"50,000": many}, repeats),
-        )
+    row(
+        "Against 1,000 clients",
+        ratios({**workloads["devices-cnn"], "rounds": ROUNDS, **few}, {"50,000": many}, repeats),
+    )
 
     long = run_fedray({"rounds": 1000, "compression.kind": "topq", "tracking.report": False}, scratch, False)
     moments = {number: long.round_ends[number - 1] for number in (10, 250, 500, 1000)}

@@ -91,11 +91,15 @@ def timed(commands, scratch, environment=None):
     return timing
 
 
-def run_fedray(settings, scratch, only_last_evaluation=True):
-    folder = Path(tempfile.mkdtemp(dir=scratch))
+def fedray_command(settings, folder, only_last_evaluation=True):
     evaluation = {"evaluate.every": 10**6} if only_last_evaluation else {}
     (folder / "settings.yaml").write_text(yaml_files.dumps({**settings, **evaluation, "output": "run"}))
-    timing = timed([[sys.executable, "-m", "fedray", "run", folder / "settings.yaml"]], scratch)
+    return [sys.executable, "-m", "fedray", "run", folder / "settings.yaml"]
+
+
+def run_fedray(settings, scratch, only_last_evaluation=True):
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    timing = timed([fedray_command(settings, folder, only_last_evaluation)], scratch)
     run = RunFolder(folder / "run")
     result, history = run.read("result.json"), run.history()
     # The model is written at result.json's wall_seconds, which ties the run's own clock to this one.

@@ -24,7 +24,7 @@ class Held:
 
     def size(self):
         if self.command.poll() is not None:
-            raise RuntimeError(f"fedray run ended early:\n{self.log.read_text()[-3000:]}")
+            raise RuntimeError(f"fedray run ended early ({self.command.returncode}):\n{self.log.read_text()[-3000:]}")
         return self.history.stat().st_size if self.history.exists() else 0
 
     def hold(self):

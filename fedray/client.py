@@ -1,5 +1,6 @@
 """A group of jobs, from the model received to the updates decoded and scored."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -134,8 +135,8 @@ class Clients:
             return Receipt(rejected=True)
         decoded = message
         if settings.compresses:
-            rng = stream(settings.seed, "compression", order.client, order.job)
-            decoded = settings.compression.transmit(message, self.layout.trainable, rng)
+            make_rng = functools.partial(stream, settings.seed, "compression", order.client, order.job)
+            decoded = settings.compression.transmit(message, self.layout.trainable, make_rng)
         if algorithm.remembers:
             np.add(work.client_memory, decoded, out=state[0])
         if settings.keeps_residual:

@@ -40,19 +40,15 @@ class Dispatcher:
         for turn in turns:
             serials = [job.serial for job in turn.jobs if job.arrived]
             yield turn, {serial: self.pool.result(self.calls.pop(serial)).receipts[serial] for serial in serials}
-        self.clients.unpin({job.client for job in self.state.clock.in_flight})
 
     def _train_and_sum(self, jobs: list[Job]) -> dict[int, Receipt]:
         """When all updates go into one step, each actor sums those that it has trained."""
         if not jobs:
-            self.clients.unpin(set())
             return {}
         stacks = grouping.stacks(jobs, self._size, self.width, self.halves)
         tree = grouping.balanced(stacks, self._work)
         depth = grouping.depth_for(self.pool.size, len(stacks), len(self.state.model.weights.parameters))
         calls = grouping.cut(tree, depth, lambda part: self._submit(part, summed=True))
-        self.pool.start()
-        self.clients.unpin({job.client for job in jobs})
         reply = grouping.fold(calls, self.pool.result, Reply.join)
         self.state.model.tally.merge(reply.tally)
         return reply.receipts
@@ -102,7 +98,14 @@ class Dispatcher:
         sent = self.pool.share(models[0]) if len(models) == 1 else models  # Ray stores each argument on its own.
         memory = self.pool.share(self.state.model.memory) if self.settings.algorithm.remembers else None
         urgency = -self._work(jobs) if summed else min(job.finished for job in jobs)
-        return self.pool.submit("train", orders, summed, memory, sent, priority=urgency)
+        return self.pool.submit(
+            "train", orders, summed, memory, sent, priority=urgency, returns=self._returns(len(jobs), summed)
+        )
+
+    def _returns(self, jobs: int, summed: bool) -> list[int]:
+        vector, remembers = self.state.model.weights.parameters.nbytes, self.settings.algorithm.remembers
+        rows = remembers + self.settings.keeps_residual
+        return [vector] * (1 + remembers) * (1 if summed else jobs) + [rows * vector] * (jobs if rows else 0)
 
     def _size(self, job: Job) -> int:
         return int(self.experiment.sizes[job.client])

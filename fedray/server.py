@@ -127,7 +127,7 @@ class Server:
             return False
         state.last_accepting_round, state.rejections = state.clock.round, 0
         if receipt.state is not None:
-            self.clients.put(job.client, receipt.state)
+            self.clients.put(job.client, self.pool.detach(receipt.state))
         discount, mixing = settings.schedule.discount(job.staleness), settings.schedule.mixing_rate()
         if receipt.update and mixing is not None:
             downloaded = state.versions[job.version]

@@ -12,6 +12,7 @@ from helpers import MODELS, UNTRACKED, actors, record_of, save_blobs, train, wai
 from sample_models import OWN_PARTS
 
 import fedray
+from fedray.session import shared_session
 
 ON_RAY = {"runtime.actors": 2}
 
@@ -35,6 +36,26 @@ def test_the_number_of_actors_changes_no_byte():
     ]
     records = [[record_of(train({**case, "runtime.actors": count})) for case in cases] for count in (0, 1, 2)]
     assert records[0] == records[1] == records[2]
+
+
+@pytest.mark.parametrize("method", [{"algorithm": "feddyn"}, {"schedule": "fedasync"}], ids=str)
+def test_an_actor_out_of_the_arenas_reach_changes_no_byte(method):
+    import ray
+
+    def on_server(function):
+        with shared_session() as session:
+            return ray.get(session.pool[1][0].server.__ray_call__.remote(function))
+
+    def in_arena(actor):
+        return {actor.pool.arena.holds(state) for state in actor.server.clients.recent.values()}
+
+    settings = {**method, "model": "mlp", "compression": "topq", "rounds": 3, "runtime.stack": 2}
+    wait_for(lambda: train(ON_RAY) and on_server(lambda actor: all(member.near for member in actor.pool.members)))
+    wanted = record_of(train(settings))
+    assert record_of(train({**settings, **ON_RAY})) == wanted and on_server(in_arena) == {True}
+    on_server(lambda actor: setattr(actor.pool.members[0], "near", False))
+    assert record_of(train({**settings, **ON_RAY})) == wanted and on_server(in_arena) == {True, False}
+    on_server(lambda actor: actor.pool.members[0].await_start())
 
 
 @pytest.mark.parametrize("number", [0, 1, 3, 10])

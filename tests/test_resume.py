@@ -99,17 +99,6 @@ def test_a_callback_stops_a_run_that_can_go_on_with_its_objects():
     )
 
 
-def test_a_clients_state_lets_go_of_its_reply_unless_it_is_soon_replaced():
-    reply, states = np.arange(6, dtype=np.float32).reshape(3, 1, 2), ClientStates(Path(), Index())
-    for client, state in enumerate(reply):
-        states.put(client, state)
-    for pinning in ([True, False, True], [False, False, True]):
-        states.unpin(working={0, 2})
-        assert [np.shares_memory(states.get(client), reply) for client in range(3)] == pinning
-        assert np.array_equal([states.get(client) for client in range(3)], reply)
-        states.put(2, reply[2])
-
-
 def test_a_checkpoint_writes_only_the_states_that_changed_and_keeps_them_at_hand(tmp_path):
     rows, states = np.arange(6, dtype=np.float32).reshape(3, 1, 2), ClientStates(tmp_path, Index())
     states.put(0, rows[0])

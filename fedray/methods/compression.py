@@ -1,6 +1,7 @@
 """An update → bytes → an update."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,9 @@ class Compressor(Part):
     @abstractmethod
     def decode(self, payload: Payload, size: int) -> Vector: ...
 
-    def transmit(self, vector: Vector, size: int, rng: np.random.Generator) -> Vector:
+    def transmit(self, vector: Vector, size: int, make_rng: Callable[[], np.random.Generator]) -> Vector:
         """Encode and decode the first entries of a vector of `size`; the rest are weights that cannot change."""
-        payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), rng))
+        payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), make_rng()))
         if len(payload) != self.length(size):
             raise RunError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
         return np.asarray(self.decode(payload, size), np.float32)[: len(vector)]
@@ -96,7 +97,7 @@ class Sparse(Compressor):
     def decode(self, payload: Payload, size: int) -> Vector:
         return self._decode(payload, size, size)
 
-    def transmit(self, vector: Vector, size: int, rng: np.random.Generator) -> Vector:
+    def transmit(self, vector: Vector, size: int, make_rng: Callable[[], np.random.Generator]) -> Vector:
         return self._decode(self._encode(vector, size), size, len(vector))
 
     def _encode(self, vector: Vector, size: int) -> Payload:

@@ -12,6 +12,7 @@ import ray
 from fedray.errors import contained
 from fedray.messages import Blueprint
 from fedray.process import keep_freed_memory, loading_for_good
+from fedray.runtime import arena
 from fedray.runtime.ray_pool import RayPool
 from fedray.server import Server
 
@@ -45,15 +46,20 @@ class ClientActor:
         node = ray.get_runtime_context().get_node_id()
         return {"pid": os.getpid(), "node": node, "gpus": ray.get_gpu_ids(), "device": self.host.device.type}
 
-    def call(self, context: Context, number: int, method: str, *args: Any) -> Any:
+    def reaches(self, block: arena.Block | None) -> bool:
+        return block is not None and block.reachable()
+
+    def call(self, context: Context, number: int, method: str, rooms: list[arena.Place], *args: Any) -> Any:
         if context != self.context:
+            arena.mapped.cache_clear()
             dataset = self.host.dataset if context.dataset == self.context.dataset else ray.get(context.dataset)
             self.context = Context(None, None)
             with contained():
                 self.host.load(pickle.loads(ray.get(context.experiment)), dataset)  # type: ignore[arg-type]
             self.context, self.cancelled = context, -1
         self.host.wanted = lambda: self.cancelled != number
-        return self.host.call(method, *args)
+        result = self.host.call(method, *args)
+        return arena.reply_in(rooms, result) if rooms else result
 
     @ray.method(concurrency_group="control")
     def cancel(self, number: int) -> None:

@@ -2,8 +2,11 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from fedray.vectors import Vector
 
 _numbers = itertools.count()
 
@@ -15,6 +18,8 @@ class Call:
     method: str
     args: tuple[Any, ...]
     priority: float = 0.0
+    returns: Sequence[int] = ()
+    """The bytes of each large array that its result is expected to hold."""
     number: int = field(default_factory=lambda: next(_numbers))
     done: bool = False
     result: Any = None
@@ -41,12 +46,13 @@ class Pool(ABC):
         """A stand-in to pass to several calls, so that the value is sent once."""
         return value
 
-    def submit(self, method: str, *args: Any, priority: float = 0.0) -> Call:
-        """Calls with a lower priority start first."""
-        return Call(method, args, priority)
+    def detach(self, vector: Vector) -> Vector:
+        """A part of a result, in a form that can be kept without keeping the rest."""
+        return vector
 
-    def start(self) -> None:  # noqa: B027 (in one process a call runs when its result is asked for)
-        """Hand calls to the actors that are free, without waiting for any."""
+    def submit(self, method: str, *args: Any, priority: float = 0.0, returns: Sequence[int] = ()) -> Call:
+        """Calls with a lower priority start first."""
+        return Call(method, args, priority, returns)
 
     @abstractmethod
     def result(self, call: Call) -> Any: ...

@@ -3,14 +3,17 @@
 import heapq
 import operator
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from fedray.errors import InputError, RunError
 from fedray.grouping import fold
+from fedray.runtime.arena import Arena, beacon
 from fedray.runtime.pool import Call, Pool
+from fedray.vectors import Vector
 
 MAX_DEATHS = 4
 _WATCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.002
@@ -35,9 +38,13 @@ class _Member:
     progress: int | None = None
     progress_asked: Any = None
     last_moved: float = 0.0
+    near: bool = False
+    """Whether it can reach the arena."""
+    held: list[Any] = field(default_factory=list)
+    """The slots that its call may read or write."""
 
     def await_start(self) -> None:
-        self.call, self.pending = None, self.actor.placement.options(max_task_retries=-1).remote()
+        self.call, self.pending = None, self.actor.reaches.options(max_task_retries=-1).remote(beacon())
 
 
 class RayPool(Pool):
@@ -48,6 +55,8 @@ class RayPool(Pool):
         self.members: list[_Member] = []
         self.queue: list[Call] = []
         self.last_poll = 0.0
+        self.forfeited: list[Any] = []
+        """An actor that was given up on may still write to its slots, so they are not used again."""
 
     @property
     def size(self) -> int:
@@ -64,6 +73,7 @@ class RayPool(Pool):
             self.cancel(call)
         self.context, self.hang_seconds, self.last_staffed = context, hang_seconds, time.monotonic()
         self.shared: list[tuple[Any, Any]] = []
+        self.arena, self.forfeited = Arena(), []
         self.warnings.clear()
 
     def share(self, value: Any) -> Any:
@@ -71,8 +81,11 @@ class RayPool(Pool):
             self.shared = [*self.shared[-1:], (value, ray.put(value))]
         return next(reference for held, reference in self.shared if held is value)
 
-    def submit(self, method: str, *args: Any, priority: float = 0.0) -> Call:
-        heapq.heappush(self.queue, call := Call(method, args, priority))
+    def detach(self, vector: Vector) -> Vector:
+        return vector if self.arena.holds(vector) else vector.copy()
+
+    def submit(self, method: str, *args: Any, priority: float = 0.0, returns: Sequence[int] = ()) -> Call:
+        heapq.heappush(self.queue, call := Call(method, args, priority, returns))
         return call  # It starts at the next poll, so that the most urgent of several goes first.
 
     def result(self, call: Call) -> Any:
@@ -89,23 +102,26 @@ class RayPool(Pool):
                 member.actor.cancel.remote(call.number)
 
     def poll(self, seconds: float) -> None:
-        self.start()
+        self._start()
         seconds, busy = min(max(seconds, 0), _WATCH_SECONDS), {m.pending: m for m in self.members if m.pending}
         if not busy:
             time.sleep(seconds)
             return
         for reference in ray.wait(list(busy), timeout=seconds)[0]:
             self._collect(busy[reference])
-        self.start()
+        self._start()
         self._watch()
         self.last_poll = time.monotonic()
 
-    def start(self) -> None:
+    def _start(self) -> None:
         idle = [member for member in self.members if member.pending is None]
         while idle and self.queue:
             if not (call := heapq.heappop(self.queue)).done:
-                member = idle.pop()
-                member.pending = member.actor.call.remote(self.context, call.number, call.method, *call.args)
+                member, args, rooms = idle.pop(), list(call.args), []
+                if member.near and call.returns:
+                    args = [a if isinstance(a, ray.ObjectRef) else self.arena.send(a, member.held) for a in args]
+                    rooms = [self.arena.take(length, member.held) for length in call.returns]
+                member.pending = member.actor.call.remote(self.context, call.number, call.method, rooms, *args)
                 member.call, member.progress_asked, member.last_moved = call, None, time.monotonic()
 
     def _collect(self, member: _Member) -> None:
@@ -120,10 +136,14 @@ class RayPool(Pool):
             if call is None or not call.done:
                 raise
         else:
-            if call and not call.done:
+            if call is None:
+                member.near = result
+            elif not call.done:
                 call.complete(result)
+        member.held = []
 
     def _retry(self, member: _Member, call: Call, fate: str, cause: str) -> None:
+        self.forfeited.append(member.held)
         member.await_start()
         call.deaths += 1
         if call.deaths == MAX_DEATHS:

@@ -31,9 +31,6 @@ class ClientStates:
     def __init__(self, folder: Path, index: Index) -> None:
         self.folder, self.index = folder, index
         self.recent: dict[int, Vector] = {}
-        self.views: set[int] = set()
-        """Clients whose state arrived in this round, as a view that pins Ray's whole reply."""
-        self.spared: set[int] = set()
 
     def get(self, client: int) -> Vector | None:
         if client in self.recent or client not in self.index.places:
@@ -46,17 +43,9 @@ class ClientStates:
         self.index.shape = state.shape
         self.index.places.pop(client, None)
         self.recent[client] = state
-        self.views.add(client)
-        self.spared.discard(client)
         if len(self.recent) * self._bytes > MEMORY_BYTES:
             self._write(self._unwritten())
             self.recent.clear()
-
-    def unpin(self, working: set[int]) -> None:
-        """Copy the states out of Ray's memory. A working client's is about to be replaced, and is spared once."""
-        for client in (self.views - working | self.spared) & self.recent.keys():
-            self.recent[client] = self.recent[client].copy()
-        self.views, self.spared = set(), self.views & working
 
     def flush(self) -> Index:
         """Put every state on disk. Files that are mostly outdated hand over what is left in them."""

@@ -1,0 +1,161 @@
+"""Memory that the server shares with the client actors on its own machine.
+
+Ray's store takes milliseconds for each large object, and cannot keep one client's state without the whole reply that
+it came in. Here each large array has a slot of its own and travels as that slot's place. Only the server hands slots
+out, and one is free again when the last array in it is gone.
+"""
+
+import contextlib
+import functools
+import mmap
+import os
+import pickle
+import secrets
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SMALLEST_BYTES = 2**13
+"""A smaller array stays in its pickle."""
+
+
+class Block(NamedTuple):
+    """A file that lies in memory and has no path but one under /proc. It goes with the last process that holds it."""
+
+    path: str
+    name: str
+
+    def reachable(self) -> bool:
+        """Elsewhere, or once the server is gone, the path leads to nothing or to something else."""
+        with contextlib.suppress(OSError):
+            return self.name in str(Path(self.path).readlink())
+        return False
+
+
+def _new_block() -> tuple[Block, int]:
+    descriptor = os.memfd_create(name := f"fedray-{secrets.token_hex(16)}")
+    return Block(f"/proc/{os.getpid()}/fd/{descriptor}", name), descriptor
+
+
+@functools.cache
+def beacon() -> Block | None:
+    """An actor that can reach this can reach all of this process's blocks. Only Linux has them."""
+    return _new_block()[0] if hasattr(os, "memfd_create") else None
+
+
+class Place(NamedTuple):
+    block: Block
+    offset: int
+    length: int
+
+
+_slots = weakref.WeakValueDictionary[Place, np.ndarray]()
+"""Those that this process has handed out."""
+
+
+@functools.cache
+def mapped(block: Block) -> mmap.mmap:
+    """For an actor, which clears this cache between runs."""
+    if not block.reachable():
+        raise FileNotFoundError(f"The server's memory, {block.path}, is not on this machine.")
+    with Path(block.path).open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
+
+
+def _slot(place: Place) -> np.ndarray:
+    own = _slots.get(place)
+    return np.frombuffer(mapped(place.block), np.uint8, place.length, place.offset) if own is None else own
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickle whose large arrays lie apart. Ray delivers it as the value itself, with those read-only."""
+
+    pickled: bytes
+    parts: list[Place | np.ndarray]
+
+    @classmethod
+    def of(cls, value: Any, stow: Callable[[np.ndarray], Place | np.ndarray]) -> "Parcel":
+        parts = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if large := len(raw := buffer.raw()) >= SMALLEST_BYTES:
+                parts.append(stow(np.frombuffer(raw, np.uint8)))
+            return not large
+
+        return cls(pickle.dumps(value, 5, buffer_callback=stays_inside), parts)
+
+    def __reduce__(self) -> tuple:
+        return _unpacked, (self.pickled, self.parts)
+
+
+def _unpacked(pickled: bytes, parts: list[Place | np.ndarray]) -> Any:
+    arrays = (_slot(part) if isinstance(part, Place) else part for part in parts)
+    return pickle.loads(pickled, buffers=[array.data.toreadonly() for array in arrays])
+
+
+def reply_in(rooms: list[Place], value: Any) -> Parcel:
+    """An actor's result. An array for which no room is left goes through Ray's store."""
+    free = defaultdict(list)
+    for room in rooms:
+        free[room.length].append(room)
+
+    def stow(content: np.ndarray) -> Place | np.ndarray:
+        if not free[len(content)]:
+            return content
+        _slot(room := free[len(content)].pop(0))[:] = content
+        return room
+
+    return Parcel.of(value, stow)
+
+
+class Arena:
+    """The server's side."""
+
+    def __init__(self) -> None:
+        self.maps: dict[Block, mmap.mmap] = {}
+        self.free, self.counts = defaultdict[int, list[Place]](list), Counter[int]()
+        self.taken: dict[int, Place] = {}
+        """By address."""
+
+    def holds(self, array: np.ndarray) -> bool:
+        return array.ctypes.data in self.taken
+
+    def take(self, length: int, held: list[np.ndarray]) -> Place:
+        """A slot that stays taken for as long as `held` lives."""
+        if not (free := self.free[length]):
+            # Slots cost no memory before they are written, and those used last are taken first.
+            count, stride = max(1, self.counts[length]), -(-length // 64) * 64
+            block = self._block(count * stride)
+            free += [Place(block, index * stride, length) for index in reversed(range(count))]
+            self.counts[length] += count
+        place = free.pop()
+        _slots[place] = slot = np.frombuffer(self.maps[place.block], np.uint8, length, place.offset)
+        self.taken[address := slot.ctypes.data] = place
+        weakref.finalize(slot, lambda: free.append(self.taken.pop(address))).atexit = False
+        held.append(slot)
+        return place
+
+    def send(self, value: Any, held: list[np.ndarray]) -> Parcel:
+        """Arrays that are not yet in the arena are copied in."""
+
+        def stow(content: np.ndarray) -> Place:
+            if (place := self.taken.get(content.ctypes.data)) and place.length == len(content):
+                held.append(content)
+            else:
+                _slots[place := self.take(len(content), held)][:] = content
+            return place
+
+        return Parcel.of(value, stow)
+
+    def _block(self, length: int) -> Block:
+        block, descriptor = _new_block()
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, length)
+        self.maps[block] = mmap.mmap(descriptor, length)
+        return block

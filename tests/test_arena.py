@@ -1,0 +1,57 @@
+import gc
+import multiprocessing
+import pickle
+import random
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from fedray.runtime.arena import SMALLEST_BYTES, Arena, beacon, reply_in
+
+pytestmark = pytest.mark.skipif(beacon() is None, reason="only Linux has the arena")
+ENTRIES = SMALLEST_BYTES // 4
+
+
+def delivered(parcel):
+    return pickle.loads(pickle.dumps(parcel))
+
+
+def doubled(rooms, arrays):
+    assert not any(array.flags.writeable for array in arrays[:3])
+    return reply_in(rooms, [2 * array for array in arrays])
+
+
+def test_another_process_reads_and_writes_in_place_and_sends_what_has_no_room():
+    arena, held = Arena(), []
+    arrays = [np.arange(size, dtype=np.float32) for size in (ENTRIES, ENTRIES, ENTRIES + 1, 3, 0)]
+    parcel, rooms = arena.send(arrays, held), [arena.take(4 * size, held) for size in (ENTRIES, ENTRIES + 1)]
+    assert len(pickle.dumps(parcel)) < 1000
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+        assert other.submit(beacon().reachable).result()
+        found = other.submit(doubled, rooms, parcel).result()
+    assert [array.tolist() for array in found] == [(2 * array).tolist() for array in arrays]
+    assert list(map(arena.holds, found)) == [True, False, True, False, False]
+    assert arena.send(found[0], held).parts == rooms[:1]
+
+
+def test_a_slot_is_used_again_only_when_no_view_of_it_is_left():
+    arena, rng, kept = Arena(), random.Random(0), {}
+    for number in range(300):
+        array = delivered(arena.send(np.full((2, ENTRIES), number, np.float32), held := []))
+        kept[number] = rng.choice([array, array[1], array.T[5:], delivered(arena.send(array, held))])
+        if len(kept) > 6:
+            del kept[rng.choice(list(kept))]
+        assert all((view == value).all() for value, view in kept.items())
+    assert arena.counts[8 * ENTRIES] <= 16
+
+
+def test_memory_that_is_gone_is_not_taken_for_whatever_now_has_its_path():
+    parcel = Arena().send(np.ones(ENTRIES, np.float32), held := [])
+    block = parcel.parts[0].block
+    assert block.reachable()
+    held.clear()
+    gc.collect()
+    assert not block.reachable() and not beacon()._replace(name=block.name).reachable()
+    with pytest.raises(FileNotFoundError, match="not on this machine"):
+        delivered(parcel)

@@ -46,6 +46,13 @@ def test_a_slot_is_used_again_only_when_no_view_of_it_is_left():
     assert arena.counts[8 * ENTRIES] <= 16
 
 
+def test_touching_ahead_ends_and_changes_nothing():
+    arena = Arena()
+    copies = [arena.copy(np.full(40 * ENTRIES, number, np.float32)) for number in range(9)]
+    assert arena.touch_ahead() and not all(arena.touch_ahead() for _ in range(100))
+    assert [np.unique(copy).tolist() for copy in copies] == [[number] for number in range(9)]
+
+
 def test_memory_that_is_gone_is_not_taken_for_whatever_now_has_its_path():
     parcel = Arena().send(np.ones(ENTRIES, np.float32), held := [])
     block = parcel.parts[0].block

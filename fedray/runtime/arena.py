@@ -22,6 +22,7 @@ import numpy as np
 
 SMALLEST_BYTES = 2**13
 """A smaller array stays in its pickle."""
+_TOUCHED_AT_A_TIME = 2**17
 
 
 class Block(NamedTuple):
@@ -31,21 +32,28 @@ class Block(NamedTuple):
     name: str
 
     def reachable(self) -> bool:
-        """Elsewhere, or once the server is gone, the path leads to nothing or to something else."""
-        with contextlib.suppress(OSError):
-            return self.name in str(Path(self.path).readlink())
+        with contextlib.suppress(OSError), self.open():
+            return True
         return False
 
+    def open(self) -> mmap.mmap:
+        """Elsewhere, or once the server is gone, the path leads to nothing or to something else."""
+        if self.name not in os.path.realpath(self.path):
+            raise FileNotFoundError(f"The server's memory, {self.path}, is not on this machine.")
+        with Path(self.path).open("r+b") as file:
+            return mmap.mmap(file.fileno(), 0)
 
-def _new_block() -> tuple[Block, int]:
+
+def _new_block(length: int) -> tuple[Block, int]:
     descriptor = os.memfd_create(name := f"fedray-{secrets.token_hex(16)}")
+    os.ftruncate(descriptor, length)
     return Block(f"/proc/{os.getpid()}/fd/{descriptor}", name), descriptor
 
 
 @functools.cache
 def beacon() -> Block | None:
     """An actor that can reach this can reach all of this process's blocks. Only Linux has them."""
-    return _new_block()[0] if hasattr(os, "memfd_create") else None
+    return _new_block(1)[0] if hasattr(os, "memfd_create") else None
 
 
 class Place(NamedTuple):
@@ -56,15 +64,8 @@ class Place(NamedTuple):
 
 _slots = weakref.WeakValueDictionary[Place, np.ndarray]()
 """Those that this process has handed out."""
-
-
-@functools.cache
-def mapped(block: Block) -> mmap.mmap:
-    """For an actor, which clears this cache between runs."""
-    if not block.reachable():
-        raise FileNotFoundError(f"The server's memory, {block.path}, is not on this machine.")
-    with Path(block.path).open("r+b") as file:
-        return mmap.mmap(file.fileno(), 0)
+mapped = functools.cache(Block.open)
+"""For an actor, which clears it between runs."""
 
 
 def _slot(place: Place) -> np.ndarray:
@@ -122,6 +123,8 @@ class Arena:
         self.free, self.counts = defaultdict[int, list[Place]](list), Counter[int]()
         self.taken: dict[int, Place] = {}
         """By address."""
+        self.untouched: dict[int, np.ndarray] = {}
+        """For each length, the rest of its newest block."""
 
     def holds(self, array: np.ndarray) -> bool:
         return array.ctypes.data in self.taken
@@ -130,8 +133,9 @@ class Arena:
         """A slot that stays taken for as long as `held` lives."""
         if not (free := self.free[length]):
             # Slots cost no memory before they are written, and those used last are taken first.
-            count, stride = max(1, self.counts[length]), -(-length // 64) * 64
+            count, stride = 1 + self.counts[length] // 4, -(-length // 64) * 64
             block = self._block(count * stride)
+            self.untouched[length] = np.frombuffer(self.maps[block], np.uint8)
             free += [Place(block, index * stride, length) for index in reversed(range(count))]
             self.counts[length] += count
         place = free.pop()
@@ -153,9 +157,22 @@ class Arena:
 
         return Parcel.of(value, stow)
 
+    def copy(self, value: Any) -> Any:
+        """An equal value that can be sent any number of times without another copy."""
+        held: list[np.ndarray] = []
+        return _unpacked(**vars(self.send(value, held)))
+
+    def touch_ahead(self) -> bool:
+        """Have a few pages made that will soon be needed, if any are left. In a virtual machine that can be slow."""
+        for length, rest in self.untouched.items():
+            if len(rest):
+                rest[-_TOUCHED_AT_A_TIME :: mmap.PAGESIZE].max()
+                self.untouched[length] = rest[:-_TOUCHED_AT_A_TIME]
+                return True
+        return False
+
     def _block(self, length: int) -> Block:
-        block, descriptor = _new_block()
+        block, descriptor = _new_block(length)
         weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, length)
         self.maps[block] = mmap.mmap(descriptor, length)
         return block

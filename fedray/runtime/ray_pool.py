@@ -78,7 +78,8 @@ class RayPool(Pool):
 
     def share(self, value: Any) -> Any:
         if not any(held is value for held, _ in self.shared):
-            self.shared = [*self.shared[-1:], (value, ray.put(value))]
+            put = self.arena.copy if all(member.near for member in self.members) else ray.put
+            self.shared = [*self.shared[-1:], (value, put(value))]
         return next(reference for held, reference in self.shared if held is value)
 
     def detach(self, vector: Vector) -> Vector:
@@ -107,6 +108,8 @@ class RayPool(Pool):
         if not busy:
             time.sleep(seconds)
             return
+        if len(busy) < self.size and self.arena.touch_ahead():  # An idle actor's core is free for that.
+            seconds = 0
         for reference in ray.wait(list(busy), timeout=seconds)[0]:
             self._collect(busy[reference])
         self._start()
@@ -118,7 +121,7 @@ class RayPool(Pool):
         while idle and self.queue:
             if not (call := heapq.heappop(self.queue)).done:
                 member, args, rooms = idle.pop(), list(call.args), []
-                if member.near and call.returns:
+                if member.near:
                     args = [a if isinstance(a, ray.ObjectRef) else self.arena.send(a, member.held) for a in args]
                     rooms = [self.arena.take(length, member.held) for length in call.returns]
                 member.pending = member.actor.call.remote(self.context, call.number, call.method, rooms, *args)

@@ -64,6 +64,19 @@ def test_a_killed_actor_or_server_changes_no_byte(number):
     assert found == wanted
 
 
+def test_what_a_dead_server_cancelled_does_not_hold_for_the_next():
+    import ray
+
+    def cancel_and_kill(record):
+        if record["round"] == 1:
+            with shared_session() as session:
+                crew = session.pool[1][0]
+            ray.get([actor.cancel.remote(1) for actor in crew.actors])  # Each server numbers its calls from 0.
+            ray.kill(crew.server)
+
+    assert record_of(train({**ON_RAY, "rounds": 3}, on_round=cancel_and_kill)) == record_of(train({"rounds": 3}))
+
+
 def thirteen(model, **more):
     """Two clients of 13 images, the size of batch that the troubled models act on."""
     data = {"data": save_blobs(counts=(26, 12, 12)), "clients": 2, "partition": "iid"}

@@ -3,7 +3,8 @@
 import gc
 import os
 import pickle
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ class Context:
     experiment: Any
     """References into Ray's object store, which the driver owns. The experiment is packed."""
     dataset: Any
+    server: str = ""
+    """Tells a server from one that died in the same run, whose cancellations and memory are then dropped."""
 
 
 @ray.remote(max_restarts=-1, concurrency_groups={"control": 1})
@@ -77,7 +80,7 @@ class ServerActor:
     def __init__(self, patient: bool) -> None:
         keep_freed_memory()
         gc.freeze()  # The collector need not walk what was imported.
-        self.pool = RayPool(patient)
+        self.pool, self.token = RayPool(patient), secrets.token_hex(8)
 
     def enlist(self, actors: list[Any]) -> None:
         self.pool.enlist(actors)
@@ -89,8 +92,9 @@ class ServerActor:
     def open(self, context: Context, blueprint: Blueprint, path: Path, elapsed: float) -> None:
         with contained():
             experiment = pickle.loads(ray.get(context.experiment))
-            self.pool.begin(context, experiment.settings.runtime.hang_seconds)
+            self.pool.begin(replace(context, server=self.token), experiment.settings.runtime.hang_seconds)
             self.server = Server(experiment, ray.get(context.dataset), self.pool, blueprint, path, elapsed)
+        gc.collect()  # A cycle of references would keep the last run's arena.
 
     def call(self, method: str, *args: Any) -> Any:
         return self.server.call(method, *args)

@@ -116,7 +116,7 @@ def reply_in(rooms: list[Place], value: Any) -> Parcel:
 
 
 class Arena:
-    """The server's side."""
+    """The server's side, for one run. It grows by a quarter when it is full, and never shrinks."""
 
     def __init__(self) -> None:
         self.maps: dict[Block, mmap.mmap] = {}
@@ -132,7 +132,6 @@ class Arena:
     def take(self, length: int, held: list[np.ndarray]) -> Place:
         """A slot that stays taken for as long as `held` lives."""
         if not (free := self.free[length]):
-            # Slots cost no memory before they are written, and those used last are taken first.
             count, stride = 1 + self.counts[length] // 4, -(-length // 64) * 64
             block = self._block(count * stride)
             self.untouched[length] = np.frombuffer(self.maps[block], np.uint8)

@@ -30,6 +30,8 @@ class Clients:
         self.network, self.layout, self.feed = network, network.layout, feed
         self.zero = np.broadcast_to(np.float32(0), self.layout.size)
         self.trainer: Trainer | None = None
+        self.empty: Callable[..., Vector] = np.empty
+        """Makes room for a client's new state, where the server can read it if that is possible."""
 
     def join(self, experiment: Experiment) -> None:
         """Turn to a run of the same network."""
@@ -128,7 +130,7 @@ class Clients:
         """The client's compression, and then the server's own decoding and scoring, done where the upload is."""
         settings, algorithm, size = self.settings, self.settings.algorithm, int(self.experiment.sizes[order.client])
         message = np.asarray(algorithm.message(upload["delta"], work), np.float32)
-        state = np.empty((algorithm.remembers + settings.keeps_residual, len(message)), np.float32)
+        state = self.empty((algorithm.remembers + settings.keeps_residual, len(message)), np.float32)
         if settings.keeps_residual and order.state is not None:
             message = np.add(message, order.state[-1], out=state[-1])
         if not (np.isfinite(loss) and finite(*{**upload, "delta": message}.values())):

@@ -34,6 +34,7 @@ class Host:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self.wanted: Callable[[], bool] = lambda: True
+        self.empty: Callable[..., Vector] = np.empty
         self.dataset: Dataset | None = None
         self.recipe: Recipe | None = None
         self.clients: Clients | None = None
@@ -87,6 +88,7 @@ class Host:
     def train(self, orders: Any, summed: bool, memory: Vector | None, models: Weights | list[Weights]) -> Reply:
         """Train a stack of orders, or a tree of stacks."""
         clients, starts = self._clients(), models if isinstance(models, list) else [models]
+        clients.empty = self.empty
         return fold(orders, lambda stack: clients.work(stack, starts, memory, summed, self.wanted), Reply.join)
 
     def logits(self, split: str, rows: range, model: Weights) -> np.ndarray:

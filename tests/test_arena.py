@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
-from fedray.runtime.arena import SMALLEST_BYTES, Arena, beacon, reply_in
+from fedray.runtime.arena import SMALLEST_BYTES, Arena, Rooms, beacon
 
 pytestmark = pytest.mark.skipif(beacon() is None, reason="only Linux has the arena")
 ENTRIES = SMALLEST_BYTES // 4
@@ -17,9 +17,11 @@ def delivered(parcel):
     return pickle.loads(pickle.dumps(parcel))
 
 
-def doubled(rooms, arrays):
+def doubled(places, arrays):
     assert not any(array.flags.writeable for array in arrays[:3])
-    return reply_in(rooms, [2 * array for array in arrays])
+    rooms = Rooms(places)
+    first, second = (np.multiply(array, 2, out=rooms.empty(array.shape, np.float32)) for array in arrays[:2])
+    return rooms.reply([first, second, *(2 * array for array in arrays[2:])])
 
 
 def test_another_process_reads_and_writes_in_place_and_sends_what_has_no_room():

@@ -65,7 +65,11 @@ def test_products_in_any_memory_order():
         left, right = left[:, 1:-1, 1:-1], (right[:1].expand_as(right) if draw(0, 1) else right)[:, 1:-1, 1:-1]
         wanted = out.double()  # With a border, which must stay as it is.
         wanted[:, 1:-1, 1:-1].baddbmm_(left.double(), right.double(), beta=adding)
-        add_product(out[:, 1:-1, 1:-1], left, right, adding)
+        also = None
+        if right.stride(0) and draw(0, 1):
+            also = torch.empty_strided(out.shape, (out.stride(0) + 7, *out.stride()[1:])).normal_()[:, 1:-1, 1:-1]
+            wanted[:, 1:-1, 1:-1] += also
+        add_product(out[:, 1:-1, 1:-1], left, right, adding, also)
         torch.testing.assert_close(out.double(), wanted, rtol=1e-4, atol=1e-3)
 
 

@@ -94,17 +94,17 @@ class Call:
 
     def _write(self, out: Tensor) -> None:
         places = self.places
-        multiply(out, *places.outputs, self.padded, *places.patches, self.matrix, *places.weights, False)
+        multiply(out, *places.outputs, self.padded, *places.patches, self.matrix, *places.weights, False, 0, 0)
 
     def gradients(self, errors: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         places, spread, change = self.places, None, None
         if wanted[0]:
             spread, left = self.padded.new_zeros(places.size), (errors, *places.errors)
-            multiply(spread, *places.patch_rows, *left, self.matrix, *places.weight_rows, True)
+            multiply(spread, *places.patch_rows, *left, self.matrix, *places.weight_rows, True, 0, 0)
         if any(wanted[1:]):
             change, (clients, pixels, taps) = torch.empty_like(self.matrix), places.patches
             left = (self.padded, clients, taps, pixels)
-            multiply(change, *places.weights, *left, errors, *places.outputs, False)
+            multiply(change, *places.weights, *left, errors, *places.outputs, False, 0, 0)
         return self.shaped(spread, change)
 
     def pooled_gradients(

@@ -46,16 +46,18 @@ def _axes(shape: tuple[int, ...], strides: tuple[int, ...], joined: bool) -> tup
     return tuple(offsets(shape[cut], strides[cut]) for cut in cuts)
 
 
-def add_product(out: Tensor, left: Tensor, right: Tensor, adding: bool) -> None:
-    """`out += left @ right`, or `=`, for a stack of each."""
+def add_product(out: Tensor, left: Tensor, right: Tensor, adding: bool, also: Tensor | None = None) -> None:
+    """`out += left @ right + also`, or `=`, for a stack of each."""
     if (*left.shape, right.shape[2]) != (*out.shape[:2], *right.shape[1:]) or out.shape[::2] != right.shape[::2]:
         raise RuntimeError(f"Matrices of shapes {left.shape} and {right.shape} cannot give {out.shape}.")
     shared = right.stride(0) == 0  # Then one tall product serves the whole stack.
-    if not shared and dots.pays(left, right):
+    if also is not None and (shared or (also.shape, also.stride()[1:]) != (out.shape, out.stride()[1:])):
+        raise RuntimeError("A term to add must be laid out as each result is.")
+    if also is None and not shared and dots.pays(left, right):
         dots.add_dots(out, left, right, adding)
     else:
         grids = [(t, *_axes(t.shape, t.stride(), shared and t is not right)) for t in (out, left, right)]
-        multiply(*grids[0], *grids[1], *grids[2], adding)
+        multiply(*grids[0], *grids[1], *grids[2], adding, also, 0 if also is None else also.stride(0))
 
 
 @kernel
@@ -73,8 +75,10 @@ def multiply(
     right_rows: np.ndarray,
     right_columns: np.ndarray,
     adding: bool,
+    also: int,
+    also_step: int,
 ) -> None:
-    """Set a grid to `left @ right`, or add that to it."""
+    """Set a grid to `left @ right`, or add that to it. `also` is a further term, with the same rows and columns."""
     if _cost(out_columns, out_rows, left_rows, left_columns) < _cost(out_rows, out_columns, right_columns, right_rows):
         out_rows, out_columns, left, right = out_columns, out_rows, right, left
         left_stack, right_stack = right_stack, left_stack
@@ -100,12 +104,13 @@ def multiply(
                 for row in range(0, height, _BAND):
                     starts, places = left_rows.ctypes.data + 8 * row, out_rows.ctypes.data + 8 * row
                     for matrix in matrices:
+                        apart = also - out + 4 * (matrix * also_step - out_stack[matrix]) if also and not step else 0
                         band(
                             (left + 4 * left_stack[matrix], starts, left_columns.ctypes.data + 8 * step),
                             (out + 4 * out_stack[matrix], places, out_columns.ctypes.data + 8 * first),
                             (packed + 4 * size * (matrix - group), 0),
                             (min(_BAND, height - row), steps, columns),
-                            (keep, aside),
+                            (keep, aside, apart),
                         )
     room[0] = 0  # Numba frees an array after its last use by name.
 
@@ -164,7 +169,8 @@ def _pack(packed: int, source: int, part: tuple, in_a_row: bool, turns: bool) ->
 def band(left: tuple, out: tuple, right: tuple, sizes: tuple, how: tuple) -> None:
     """Some rows times a matrix. `left` and `out` are an address, and those of two tables.
 
-    `right` is an address and the step between rows, which are whole vectors; or 0 for packed panels.
+    `right` is an address and the step between rows, which are whole vectors; or 0 for packed panels. `how` is
+    whether to add to `out`, spare memory if its columns are not neighbours, and the bytes from it to a further term.
     """
     (height, steps, width), (packed, stride) = sizes, right
     for row in range(0, height, _ROWS):
@@ -182,7 +188,7 @@ def band(left: tuple, out: tuple, right: tuple, sizes: tuple, how: tuple) -> Non
 def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: tuple, how: tuple) -> None:
     """Eight rows times one panel. Where there are fewer rows, the last is repeated and not written."""
     (source, starts, inner), (target, places, columns) = left, out
-    (rows, steps, real), (keep, aside) = sizes, how
+    (rows, steps, real), (keep, aside, apart) = sizes, how
     a0, a1 = at(source, entry(starts, 0)), at(source, entry(starts, min(1, rows - 1)))
     a2, a3 = at(source, entry(starts, min(2, rows - 1))), at(source, entry(starts, min(3, rows - 1)))
     a4, a5 = at(source, entry(starts, min(4, rows - 1))), at(source, entry(starts, min(5, rows - 1)))
@@ -203,6 +209,8 @@ def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: t
             for row in range(rows):
                 place = at(start, entry(places, row))
                 place[0] = at(aside, row * _WIDE + lane)[0] + (place[0] if keep else np.float32(0))
+                if apart:
+                    place[0] += at(start + apart, entry(places, row))[0]
         return
     ahead = _ahead(places, rows)
     for row in range(_ROWS):
@@ -211,7 +219,12 @@ def _tile(zero: Any, breadth: int, left: tuple, out: tuple, panel: int, sizes: t
             prefetch(at(start, entry(places, row) + ahead))
             if real > LANES:
                 prefetch(at(start, entry(places, row) + ahead + LANES))
-            store(place, sums[row] + load(zero, place, real) if keep else sums[row], real)
+            total = sums[row] + load(zero, place, real) if keep else sums[row]
+            if apart:
+                prefetch(at(start + apart, entry(places, row) + ahead))
+                prefetch(at(start + apart, entry(places, row) + ahead + LANES))
+                total = total + load(zero, at(start + apart, entry(places, row)), real)
+            store(place, total, real)
 
 
 @kernel

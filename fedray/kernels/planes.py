@@ -140,4 +140,4 @@ def _at(table: np.ndarray) -> np.intp:
 
 @routine
 def _product(left: tuple, out: tuple, right: int, sizes: tuple, adding: bool) -> None:
-    band(left, out, (right, sizes[2]), sizes, (adding, 0))
+    band(left, out, (right, sizes[2]), sizes, (adding, 0, 0))

@@ -46,7 +46,7 @@ class Taps:
         out.zero_() if bias is None else out.copy_(bias[:, None, None])
         for sources, targets, tap in self.pieces:
             left, right = (x, self.own_inputs, sources, self.channels), (weights, tap, self.channels, self.rows)
-            multiply(out, self.own_outputs, targets, self.outputs, *left, *right, True)
+            multiply(out, self.own_outputs, targets, self.outputs, *left, *right, True, 0, 0)
         return out
 
     def spread(self, errors: Tensor, weights: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Taps:
         back = images.empty(self.shape).zero_()
         for sources, targets, tap in self.pieces:
             left, right = (errors, self.own_outputs, targets, self.outputs), (weights, tap, self.rows, self.channels)
-            multiply(back, self.own_inputs, sources, self.channels, *left, *right, True)
+            multiply(back, self.own_inputs, sources, self.channels, *left, *right, True, 0, 0)
         return back
 
     def add_gradient(self, target: Tensor, x: Tensor, errors: Tensor) -> None:
@@ -65,7 +65,7 @@ class Taps:
                 (errors, self.own_outputs, self.outputs, targets),
                 (x, self.own_inputs, sources, self.channels),
             )
-            multiply(target, tap, self.rows, self.channels, *left, *right, True)
+            multiply(target, tap, self.rows, self.channels, *left, *right, True, 0, 0)
 
 
 taps = functools.lru_cache(512)(Taps)

@@ -98,7 +98,7 @@ def _products(out: int, left: int, right: int, sizes: tuple, turned: bool, addin
     for term in range(TERMS):
         reads = left + 4 * term * left_wide, starts.ctypes.data, inner.ctypes.data
         writes = out + 4 * term * wide, rows.ctypes.data, line.ctypes.data
-        band(reads, writes, (right + 4 * term * wide, SLOTS * wide), (height, depth, wide), (adding, 0))
+        band(reads, writes, (right + 4 * term * wide, SLOTS * wide), (height, depth, wide), (adding, 0, 0))
     line[0] = rows[0] = left_rows[0] = 0  # Numba frees an array after its last use by name.
 
 

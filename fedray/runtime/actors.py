@@ -52,7 +52,7 @@ class ClientActor:
     def reaches(self, block: arena.Block | None) -> bool:
         return block is not None and block.reachable()
 
-    def call(self, context: Context, number: int, method: str, rooms: list[arena.Place], *args: Any) -> Any:
+    def call(self, context: Context, number: int, method: str, places: list[arena.Place], *args: Any) -> Any:
         if context != self.context:
             arena.mapped.cache_clear()
             dataset = self.host.dataset if context.dataset == self.context.dataset else ray.get(context.dataset)
@@ -60,9 +60,10 @@ class ClientActor:
             with contained():
                 self.host.load(pickle.loads(ray.get(context.experiment)), dataset)  # type: ignore[arg-type]
             self.context, self.cancelled = context, -1
-        self.host.wanted = lambda: self.cancelled != number
+        rooms = arena.Rooms(places)
+        self.host.wanted, self.host.empty = lambda: self.cancelled != number, rooms.empty
         result = self.host.call(method, *args)
-        return arena.reply_in(rooms, result) if rooms else result
+        return rooms.reply(result) if places else result
 
     @ray.method(concurrency_group="control")
     def cancel(self, number: int) -> None:

@@ -7,6 +7,7 @@ out, and one is free again when the last array in it is gone.
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 import pickle
@@ -100,19 +101,32 @@ def _unpacked(pickled: bytes, parts: list[Place | np.ndarray]) -> Any:
     return pickle.loads(pickled, buffers=[array.data.toreadonly() for array in arrays])
 
 
-def reply_in(rooms: list[Place], value: Any) -> Parcel:
-    """An actor's result. An array for which no room is left goes through Ray's store."""
-    free = defaultdict(list)
-    for room in rooms:
-        free[room.length].append(room)
+class Rooms:
+    """An actor's side: the slots that it was given for one result. An array that finds none goes through Ray."""
 
-    def stow(content: np.ndarray) -> Place | np.ndarray:
-        if not free[len(content)]:
-            return content
-        _slot(room := free[len(content)].pop(0))[:] = content
-        return room
+    def __init__(self, places: list[Place]) -> None:
+        self.free = defaultdict[int, list[Place]](list)
+        for place in reversed(places):
+            self.free[place.length].append(place)
+        self.used: dict[tuple[int, int], Place] = {}
+        """By address and length."""
 
-    return Parcel.of(value, stow)
+    def empty(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """As NumPy's, for an array of the result that then need not be copied."""
+        if not (free := self.free[math.prod(shape) * np.dtype(dtype).itemsize]):
+            return np.empty(shape, dtype)
+        slot = _slot(place := free.pop())
+        self.used[slot.ctypes.data, len(slot)] = place
+        return slot.view(dtype).reshape(shape)
+
+    def reply(self, value: Any) -> Parcel:
+        def stow(content: np.ndarray) -> Place | np.ndarray:
+            place = self.used.get((content.ctypes.data, len(content)))
+            if place is None and (free := self.free[len(content)]):
+                _slot(place := free.pop())[:] = content
+            return place or content
+
+        return Parcel.of(value, stow)
 
 
 class Arena:

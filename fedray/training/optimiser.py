@@ -29,7 +29,7 @@ class Optimiser:
         self.decay, self.steps = stack.room[0].new_zeros(2, stack.capacity, 1)
         self.moments = [list(map(torch.empty_like, stack.room)) for _ in range(2 if self.adam else local.momentum > 0)]
         self.drifts: list[Tensor] = []
-        """The part of the added term that stays the same all through a job."""
+        """The part of the added term that stays the same all through a job. Like `decay`, it is ready to be added."""
 
     def is_plain(self, corrections: list[Correction]) -> bool:
         return not (_corrected(corrections) or self.moments or self.local.weight_decay or self.local.clip)
@@ -40,7 +40,7 @@ class Optimiser:
         decays = [pull + (0 if self.adam else self.local.weight_decay) for pull in pulls]
         self.form = self.decays, self.drifting = any(decays), _corrected(corrections)
         self.rate.fill_(-lr)
-        self.decay[:clients, 0] = torch.tensor(decays) * (1 if self.moments else -lr)
+        self.decay[:clients, 0] = torch.tensor(decays) * (scale := 1 if self.moments else -lr)
         torch._foreach_zero_([self.steps, *(tensor[:clients] for kind in self.moments for tensor in kind)])
         self.active = 0
         if not self.drifting:
@@ -54,8 +54,8 @@ class Optimiser:
             else:
                 terms = correction.offset, correction.minus
                 offset, minus = (borrow(np.asarray(term, np.float32), drift.device) for term in terms)
-                torch.sub(offset.expand_as(drift), minus, out=drift)
-        pull = -self.rate.new_tensor(pulls)[:, None]
+                torch.sub(offset.expand_as(drift), minus, out=drift).mul_(scale)
+        pull = -scale * self.rate.new_tensor(pulls)[:, None]
         for drift, start in zip(self.drifts, stack.starts) if any(pulls) else ():
             drift[:clients].addcmul_(start, pull)
 
@@ -90,9 +90,7 @@ class Optimiser:
             torch._foreach_addcmul_(targets, weights, [self.decay[: self.active]] * len(weights))
         scale = None if moments else self.rate
         for index, (gradient, target) in enumerate(zip(gradients, targets)):
-            gradient.add_to(target, scale)
-            if self.drifting:  # Now, since the gradient's products have just brought the target into the cache.
-                Gradient(drifts[index]).add_to(target, scale)
+            gradient.add_to(target, scale, drifts[index] if self.drifting else None)
         if self.adam:
             (beta1, beta2), steps = ADAM_BETAS, self.steps[: self.active].add_(1)
             size, bias, shrink = (

@@ -100,13 +100,19 @@ class Gradient:
     factors: list[tuple[Plan | Taps, Tensor, Tensor]] = field(default_factory=list)
     """Each product's plan, its inputs and its errors."""
 
-    def add_to(self, target: Tensor, scale: Tensor | None = None) -> Tensor:
-        """`target += scale * gradient`, where `target` is clients × entries."""
+    def add_to(self, target: Tensor, scale: Tensor | None = None, also: Tensor | None = None) -> Tensor:
+        """`target += scale * gradient + also`, where `target` is clients × entries."""
         if self.dense is not None:
             target.add_(self.dense) if scale is None else target.addcmul_(self.dense, scale)
         for plan, inputs, errors in self.factors:
-            plan.add_gradient(target, inputs, errors if scale is None else errors * scale)
-        return target
+            scaled = errors if scale is None else errors * scale
+            if also is not None and plan is LINEAR and inputs.stride(0) and kernels.suit(target, inputs, scaled, also):
+                shape = (len(target), scaled.shape[-1], -1)
+                add_product(target.view(shape), scaled[0].mT, inputs, True, also.view(shape))  # In the same pass.
+                also = None
+            else:
+                plan.add_gradient(target, inputs, scaled)
+        return target if also is None else target.add_(also)
 
     def value(self, like: Tensor) -> Tensor:
         return self.dense if self.dense is not None and not self.factors else self.add_to(like.new_zeros(like.shape))

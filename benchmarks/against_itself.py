@@ -84,14 +84,16 @@ def methods(workloads, repeats):
 
 
 def overheads(blood, scratch, repeats):
-    shares = []
+    shares = {False: [], True: []}
     for _ in range(repeats):
         bare = run_fedray({"data.name": blood, **NO_EXTRAS, "runtime.checkpoint_seconds": 10**6}, scratch)
-        fresh = tempfile.mkdtemp(dir=scratch)  # So that MLflow has to make its database.
-        full = run_fedray({"data.name": blood}, fresh, only_last_evaluation=False)
-        shares.append(1 - bare.seconds / full.seconds)
-    share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) of {full.seconds:.0f} s"
-    row("Evaluation, tracking, report and checkpoints", share)
+        for report, found in shares.items():
+            fresh = tempfile.mkdtemp(dir=scratch)  # So that MLflow has to make its database.
+            full = run_fedray({"data.name": blood, "tracking.report": report}, fresh, only_last_evaluation=False)
+            found.append(1 - bare.seconds / full.seconds)
+    for name, found in zip(("Evaluation, tracking and checkpoints", "The same and the report"), shares.values()):
+        row(name, f"{statistics.median(found):.1%} ({min(found):.0%} to {max(found):.0%})")
+    row("The default BloodMNIST run", f"{full.seconds:.0f} s")
     row(
         "The default run",
         "{0.seconds:.0f} s, {0.accuracy:.1%}".format(run_fedray({}, tempfile.mkdtemp(dir=scratch), False)),

@@ -85,6 +85,8 @@ def execute(
         if settings.tracking.enabled:
             session.mirror.start()
         crew = crew or session.crews(settings.runtime, most_actors=max(2, settings.cohort))[0]
+        if reporting := role.parent is None if settings.tracking.report is None else settings.tracking.report:
+            from fedray.reports.run import write_report  # Matplotlib loads while the actors start.
         blueprint = crew.inspect(experiment, dataset)
         experiment = replace(experiment, layout=blueprint.layout)
         experiment.timeline()
@@ -110,11 +112,9 @@ def execute(
             post("RUNNING")
             stopped = _follow(settings, crew, display, on_round)
             files.write_json(folder.result, {**crew.call("finish", role.test), "mlflow_run_id": None})
-            if role.parent is None if settings.tracking.report is None else settings.tracking.report:
+            if reporting:
                 if settings.tracking.enabled:
                     session.mirror.hurry()
-                from fedray.reports.run import write_report
-
                 write_report(folder)
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt)

@@ -103,10 +103,13 @@ nodes = [cluster.add_node(num_cpus=1, num_gpus=1) for _ in range(2)]
 ray.init(address=cluster.address)
 free, placements = ray.available_resources(), []
 
+def placement(actor):
+    return {"node": ray.get_runtime_context().get_node_id(), "gpus": ray.get_gpu_ids()}
+
 def on_round(record):
     crew = session.pool[1][0]
     if record["round"] == 2:
-        placements.extend(ray.get([actor.placement.remote() for actor in crew.actors]))
+        placements.extend(ray.get([actor.__ray_call__.remote(placement) for actor in crew.actors]))
         cluster.remove_node(nodes[0], allow_graceful=False)
     if record["round"] == 5:
         for _ in range(2):

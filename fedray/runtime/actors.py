@@ -1,7 +1,6 @@
 """The two kinds of Ray actor. Both only wrap code that also runs without Ray."""
 
 import gc
-import os
 import pickle
 import secrets
 from dataclasses import dataclass, replace
@@ -44,10 +43,6 @@ class ClientActor:
             self.host.warm_up()
         self.context = Context(None, None)
         self.cancelled = -1
-
-    def placement(self) -> dict[str, Any]:
-        node = ray.get_runtime_context().get_node_id()
-        return {"pid": os.getpid(), "node": node, "gpus": ray.get_gpu_ids(), "device": self.host.device.type}
 
     def reaches(self, block: arena.Block | None) -> bool:
         return block is not None and block.reachable()

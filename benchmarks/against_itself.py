@@ -13,7 +13,7 @@ from harness import CORES, run_fedray, timed
 from workloads import save
 
 import fedray
-from fedray.data import sources
+from fedray.data.readers import sources
 from fedray.models import catalogue
 
 NO_EXTRAS = {"tracking.enabled": False, "tracking.report": False, "evaluate.every": 10**6}
@@ -137,7 +137,7 @@ def others(blood, scratch):
     """Everything else that users call, at the usual size and at ten times it."""
     from PIL import Image
 
-    from fedray.experiment import Experiment
+    from fedray.federation.experiment import Experiment
     from fedray.settings.loading import load
 
     found = {}

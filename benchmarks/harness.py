@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fedray.data import sources
+from fedray.data.readers import sources
 from fedray.settings import loading, yaml_files
-from fedray.tracking.folder import RunFolder
+from fedray.storage.folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / ".peers"

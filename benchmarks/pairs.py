@@ -7,7 +7,7 @@ from pathlib import Path
 from workloads import save
 
 import fedray
-from fedray.data import sources
+from fedray.data.readers import sources
 from fedray.settings import loading
 
 CHOICES = {

@@ -11,8 +11,8 @@ import optuna
 import torch
 import user_models
 
+from fedray.base.randomness import stream
 from fedray.models import catalogue
-from fedray.randomness import stream
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if 0 < torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 0)):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedray.data import sources
+from fedray.data.readers import sources
 
 USER_MODELS = Path(__file__).resolve().with_name("user_models.py")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedray.api import Run, plan, predict, resume, run, sync, warm
-    from fedray.errors import InputError, RunError
+    from fedray.base.errors import InputError, RunError
     from fedray.methods.algorithms import Algorithm, Correction
     from fedray.methods.compression import Compressor
     from fedray.methods.optimisers import ServerOptimiser
@@ -36,7 +36,7 @@ __all__ = [
 ]
 # Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
 _HOMES = (
-    *("errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
+    *("base.errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
     *("timing.schedules", "studies.comparing", "studies.tuning"),
 )
 

@@ -5,87 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedray.errors import InputError
+from fedray.base.errors import InputError
+from fedray.runs.results import Run
 from fedray.settings import loading, trees
-from fedray.settings.loading import Source
+from fedray.settings.loading import SettingsSource
 from fedray.settings.schema import Settings
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
 
-    from fedray.driver import OnRound
-    from fedray.planning import Plan
-    from fedray.prediction import Predictor
+    from fedray.runs.driver import OnRound
+    from fedray.runs.planning import Plan
 
 Overrides = Mapping[str, Any] | None
 ModelFactory = Callable[..., "nn.Module"]
 
 
-class Run(Mapping[str, Any]):
-    """A finished run. Index it as you would its `result.json`: `run["test_accuracy"]`."""
-
-    def __init__(self, folder: str | os.PathLike[str], keep_alive: Any = None) -> None:
-        from fedray.tracking.folder import RunFolder
-
-        self.folder = Path(folder).absolute()
-        self._files = RunFolder(self.folder)
-        self.result: dict[str, Any] = self._files.read("result.json")
-        self._keep_alive = keep_alive
-
-    def __getitem__(self, key: str) -> Any:
-        return self.result[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.result)
-
-    def __len__(self) -> int:
-        return len(self.result)
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r}, rounds={self['rounds']}, val_accuracy={self['val_accuracy']:.4f})"
-
-    @property
-    def history(self) -> pd.DataFrame:
-        """A row a round."""
-        import pandas as pd
-
-        return pd.DataFrame(self._files.history())
-
-    @property
-    def events(self) -> pd.DataFrame:
-        """A row a client job."""
-        import pandas as pd
-
-        return pd.DataFrame(self._files.events())
-
-    @property
-    def details(self) -> dict[str, Any]:
-        """Test results by class, client and site."""
-        return self._files.read("details.json")
-
-    @property
-    def model(self) -> nn.Module:
-        """The final model, on the CPU and in eval mode, with any LoRA merged."""
-        return self._predictor.module
-
-    def predict(self, images: Any) -> pd.DataFrame:
-        """Class probabilities for an array, an image file, a folder, a CSV of paths or an `.npz`."""
-        return self._predictor.table(images)
-
-    @cached_property
-    def _predictor(self) -> Predictor:
-        from fedray.prediction import Predictor
-
-        return Predictor(self._files)
-
-
 def run(
-    settings: Source = None,
+    settings: SettingsSource = None,
     overrides: Overrides = None,
     *,
     model: ModelFactory | None = None,
@@ -127,34 +68,34 @@ def resume(
 
 
 def plan(
-    settings: Source = None, overrides: Overrides = None, *, model: ModelFactory | None = None, data: Any = None
+    settings: SettingsSource = None, overrides: Overrides = None, *, model: ModelFactory | None = None, data: Any = None
 ) -> Plan:
     """Work out a run's partition, timeline and traffic without training. Print it with `.show()`."""
     objects = _objects(model, data)
     loaded = loading.load(settings, overrides, objects)
-    from fedray.data import sources
-    from fedray.errors import contained
-    from fedray.experiment import Experiment
-    from fedray.planning import Plan
+    from fedray.base.errors import contained
+    from fedray.data.readers import sources
+    from fedray.federation.experiment import Experiment
+    from fedray.runs.planning import Plan
 
     with contained():
         dataset = sources.load(loaded.data)
         return Plan.of(Experiment.prepare(loaded, dataset), dataset)
 
 
-def predict(folder: str | os.PathLike[str], images: Any) -> pd.DataFrame:
-    """Class probabilities from a run's final model: see `Run.predict`."""
-    from fedray.tracking import places
+def predict(folder: str | os.PathLike[str], images: Any, *, best: bool = False) -> pd.DataFrame:
+    """Class probabilities from a run's final model, or from its best: see `Run.predict`."""
+    from fedray.base import places
 
-    return Run(places.existing(folder)).predict(images)
+    return Run(places.existing(folder)).predict(images, best=best)
 
 
 def sync(folder: str | os.PathLike[str], overrides: Overrides = None) -> None:
     """Log to MLflow whatever it lacks of a run."""
-    from fedray import driver
-    from fedray.errors import RunError
-    from fedray.session import shared_session
-    from fedray.tracking.folder import claimed
+    from fedray.base.errors import RunError
+    from fedray.runs import driver
+    from fedray.runs.session import shared_session
+    from fedray.storage.folder import claimed
 
     settings = driver.placed(_saved_settings(folder, overrides, {}))
     path = Path(str(settings.output))
@@ -168,7 +109,7 @@ def sync(folder: str | os.PathLike[str], overrides: Overrides = None) -> None:
 @contextlib.contextmanager
 def warm() -> Iterator[None]:
     """Keep Ray, the actors and loaded data from one run to the next inside this block."""
-    from fedray.session import shared_session
+    from fedray.runs.session import shared_session
 
     with shared_session():
         yield
@@ -183,7 +124,7 @@ def _objects(model: ModelFactory | None, data: Any) -> dict[str, Any]:
 
 
 def _saved_settings(folder: str | os.PathLike[str], overrides: Overrides, objects: dict[str, Any]) -> Settings:
-    from fedray.tracking import places
+    from fedray.base import places
 
     path = places.existing(folder)
     if not (path / "config.yaml").is_file():
@@ -198,9 +139,9 @@ def _saved_settings(folder: str | os.PathLike[str], overrides: Overrides, object
 def _execute(
     settings: Settings, resuming: bool, objects: Any, on_round: OnRound | None, quiet: bool, given: Any
 ) -> Run:
-    from fedray import driver
-    from fedray.session import shared_session
-    from fedray.tracking.progress import Display, Printed
+    from fedray.runs import driver
+    from fedray.runs.progress import Display, Printed
+    from fedray.runs.session import shared_session
 
     settings, display = driver.placed(settings), Display() if quiet else Printed()
     with shared_session() as session:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import fedray
-from fedray.errors import InputError, RunError
+from fedray.base.errors import InputError, RunError
 
 app = typer.Typer(
     help="Federated learning on Ray. Settings come from a YAML file, from key=value words, or both.",
@@ -50,10 +50,9 @@ def plan(
     """Show the partition, who is dropped, simulated time and bytes, without training."""
     planned = fedray.plan(*_file_and_overrides(words))
     planned.show()
-    from fedray.reports.run import write_plan
-    from fedray.tracking.places import lasting
+    from fedray.base.places import lasting
 
-    print(f"\nHeat map and timeline: {write_plan(planned, lasting(report))}")
+    print(f"\nHeat map and timeline: {planned.write_page(lasting(report))}")
 
 
 @app.command()
@@ -77,19 +76,21 @@ def tune(file: Annotated[Path, typer.Argument(metavar="STUDY.yaml")], words: Ove
 
 @app.command()
 def predict(
-    folder: RunDir, images: Annotated[Path, typer.Argument(help="An image, a folder, a CSV of paths, or an .npz.")]
+    folder: RunDir,
+    images: Annotated[Path, typer.Argument(help="An image, a folder, a table of paths, or an .npz.")],
+    best: Annotated[bool, typer.Option("--best", help="Use the model of the best round, not of the last.")] = False,
 ) -> None:
     """Print class probabilities from a run's model, as CSV."""
     from fedray.reports.tables import as_csv
 
-    sys.stdout.write(as_csv(fedray.predict(folder, images)))
+    sys.stdout.write(as_csv(fedray.predict(folder, images, best=best)))
 
 
 @app.command()
 def report(folder: RunDir) -> None:
     """Draw a run's report.html, which runs inside studies and comparisons leave out."""
     from fedray.reports.run import write_report
-    from fedray.tracking.folder import RunFolder
+    from fedray.storage.folder import RunFolder
 
     print(write_report(RunFolder(folder)))
 

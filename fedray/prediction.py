@@ -10,33 +10,32 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedray.data import folders, images, metrics, npz
-from fedray.data.assembly import value_range
+from fedray.base.errors import InputError
 from fedray.data.dataset import Split
-from fedray.data.tables import Table
-from fedray.errors import InputError
-from fedray.models import building
+from fedray.data.readers import folders, images, npz
+from fedray.data.readers.assembly import value_range
+from fedray.data.readers.tables import Table
+from fedray.models import building, outputs
 from fedray.models.recipe import Recipe
+from fedray.models.settings import Model
 from fedray.settings import yaml_files
 from fedray.settings.loading import validate
-from fedray.settings.sections import Model
-from fedray.tracking.folder import RunFolder
-from fedray.training.determinism import CPU
-from fedray.training.feed import Feed
+from fedray.storage.folder import RunFolder
+from fedray.tasks import metrics
 
 _PIXELS_IN_A_BATCH = 2**20
 
 
 class Predictor:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, best: bool = False) -> None:
         self.about = folder.read("model.json")
-        weights = folder.path / "model.safetensors"
+        weights = folder.path / ("best.safetensors" if best else "model.safetensors")
         if not weights.exists():
-            raise InputError(f"{folder.path} has no model yet. Finish it with fedray resume.")
+            raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
         self.shape = tuple(self.about["image_shape"])
         spec = validate(Model, {**yaml_files.read(folder.config)["model"], "weights": str(weights)})
         self.module, self.preprocessing = building.build(
-            Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]))
+            Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]), self.about.get("normalised", False))
         )
         self.module.eval()
 
@@ -47,8 +46,8 @@ class Predictor:
             names: dict[str, Any] = {"path": list(map(str, paths))}
             chances = np.concatenate([self._from_files(paths[i : i + 2048]) for i in range(0, len(paths), 2048)])
         else:
-            store = npz.read_images(Path(source)) if isinstance(source, str | os.PathLike) else None
-            chances = self.predict(source) if store is None else self._from_store(store)
+            array = npz.read_images(Path(source)) if isinstance(source, str | os.PathLike) else None
+            chances = self.predict(source) if array is None else self._from_store(array)
             names = {"row": np.arange(len(chances))}
         classes = np.array(self.about["classes"])
         if self.about["multi_label"]:
@@ -72,13 +71,13 @@ class Predictor:
         chances = np.empty((len(paths), len(self.about["classes"])))
         for dtype in set(dtypes):
             rows = [row for row, other in enumerate(dtypes) if other == dtype]
-            store, alike = np.empty((len(rows), *self.shape), dtype), [paths[row] for row in rows]
-            images.decode(alike, lambda place: str(alike[place]), store)  # noqa: B023
-            chances[rows] = self._from_store(store)
+            array, alike = np.empty((len(rows), *self.shape), dtype), [paths[row] for row in rows]
+            images.decode(alike, lambda place: str(alike[place]), array)  # noqa: B023
+            chances[rows] = self._from_store(array)
         return chances
 
-    def _from_store(self, store: np.ndarray | Path) -> np.ndarray:
-        whole = Split(store, np.arange(0), np.arange(0))
+    def _from_store(self, array: np.ndarray | Path) -> np.ndarray:
+        whole = Split(array, np.arange(0), np.arange(0))
         whole = replace(whole, rows=np.arange(len(whole.pixels)))
         if not len(whole):
             raise InputError("There are no images to predict on.")
@@ -91,11 +90,16 @@ class Predictor:
         step, logits = max(1, _PIXELS_IN_A_BATCH // int(np.prod(self.preprocessing.size)) // 4), []
         for start in range(0, len(whole), step):
             pixels = images.fit_all(whole.pixels, whole.rows[start : start + step], self.shape)
-            rows = np.arange(len(pixels))
-            feed = Feed(Split(pixels, rows, rows, value_range=scale), pixels, self.preprocessing, CPU)  # type: ignore[arg-type]
-            with torch.no_grad():
-                logits.append(self.module(feed.images(rows[:, None])[:, 0].contiguous()).numpy())
+            floats = torch.from_numpy(pixels.astype(np.float32))
+            logits.append(self._logits(replace(whole, value_range=scale).scaled(floats)))
         return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+
+    @torch.no_grad()
+    def _logits(self, scaled: torch.Tensor) -> np.ndarray:
+        """The images come scaled, with their channels last."""
+        inputs = self.preprocessing(scaled.movedim(-1, 1)).contiguous()
+        found = outputs.main_output(self.module(inputs)).reshape(len(inputs), -1)
+        return outputs.as_logits(found, len(self.about["classes"]), self.about.get("outputs", "logits")).numpy()
 
 
 def _image_paths(source: Path) -> list[Path]:

@@ -1,1 +1,1 @@
-"""Sources, partitions and metrics."""
+"""Examples and their splits, partitions among clients, and the store that workers read them from."""

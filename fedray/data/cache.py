@@ -9,8 +9,8 @@ import platformdirs
 import xxhash
 from filelock import FileLock
 
-from fedray import files
-from fedray.errors import InputError
+from fedray.base import files
+from fedray.base.errors import InputError
 
 MAX_UNPACKED_BYTES = 128 * 2**30
 

@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from fedray.errors import InputError
-from fedray.randomness import stream
+from fedray.base.errors import InputError
+from fedray.base.randomness import stream
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 BYTE_RANGE = (0.0, 255.0)
 TEST_SHARE, VAL_SHARE = 0.2, 0.1
@@ -18,7 +22,7 @@ TEST_SHARE, VAL_SHARE = 0.2, 0.1
 class Split:
     """Some rows of an image store. Splits that were cut from one another share the store."""
 
-    store: np.ndarray | Path
+    array: np.ndarray | Path
     """Images × (depth ×) height × width × channels, or an `.npy` file of them."""
     rows: np.ndarray
     labels: np.ndarray
@@ -33,7 +37,7 @@ class Split:
 
     @property
     def pixels(self) -> np.ndarray:
-        return np.asarray(np.load(self.store, mmap_mode="r")) if isinstance(self.store, Path) else self.store
+        return np.asarray(np.load(self.array, mmap_mode="r")) if isinstance(self.array, Path) else self.array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,6 +50,12 @@ class Split:
             return self.labels
         rarest = np.where(self.labels, self.labels.sum(axis=0), np.inf).argmin(axis=1)
         return np.where(self.labels.any(axis=1), rarest, -1)
+
+    def scaled(self, pixels: "Tensor") -> "Tensor":
+        """Some of this split's pixels as the float32 values that a model gets. The argument may be overwritten."""
+        low, high = self.value_range
+        shifted = pixels.float().sub_(low) if low else pixels.float()
+        return shifted.div_((high - low) / 2).sub_(1)
 
     def take(self, which: np.ndarray) -> "Split":
         columns = {name: getattr(self, name) for name in ("rows", "labels", "sites", "patients")}
@@ -116,7 +126,31 @@ class Dataset:
     def fingerprint(self) -> str:
         return "".join(self.splits[name].fingerprint for name in sorted(self.splits))
 
+    @property
+    def normalised(self) -> bool:
+        """Whether its maker has normalised the pixels, so that they must reach any model as they are."""
+        return False
+
+    def about(self) -> dict[str, Any]:
+        """What `model.json` says of the data."""
+        return {
+            "classes": self.classes,
+            "multi_label": self.multi_label,
+            "image_shape": self.train.shape,
+            "dtype": self.train.pixels.dtype.name,
+            "value_range": self.train.value_range,
+        }
+
+    def as_in_run(self, about: dict[str, Any]) -> "Dataset":
+        """The same data as a run that is resumed saw it, given that run's `model.json`."""
+        return self
+
+    def summary(self, name: str) -> dict[str, str]:
+        """The lines about the data that are printed before training."""
+        counts = ", ".join(f"{len(self.splits[split]):,} {split}" for split in ("train", "guide", "val", "test"))
+        return {"Data": f"{name}: {counts}; {len(self.classes)} classes"}
+
     def portable(self) -> "Dataset":
         """The same data with no file behind it, for nodes that share no disk."""
-        stores = {id(s.store): s.pixels for s in self.splits.values()}
-        return replace(self, splits={name: replace(s, store=stores[id(s.store)]) for name, s in self.splits.items()})
+        stores = {id(s.array): s.pixels for s in self.splits.values()}
+        return replace(self, splits={name: replace(s, array=stores[id(s.array)]) for name, s in self.splits.items()})

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedray import files
-from fedray.errors import InputError
-from fedray.terminal import progress_bar
+from fedray.base import files
+from fedray.base.errors import InputError
+from fedray.base.terminal import progress_bar
 
 
 def download(url: str, md5: str, target: Path) -> None:

@@ -9,17 +9,17 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from fedray.base.errors import InputError
+from fedray.base.files import read_text
+from fedray.base.parts import BadKey, Choice, Part, Probability, Share
 from fedray.data.dataset import Split
-from fedray.errors import InputError
-from fedray.files import read_text
-from fedray.parts import BadKey, Choice, Part, Probability, Share
 
 DEFAULT_CLIENTS = 20
 MAX_FILE_BYTES = 256 * 1024 * 1024
 
 
 @dataclass(frozen=True)
-class Shares:
+class ClientRows:
     """Each client's rows of the training split, held as one array however many clients there are."""
 
     order: np.ndarray
@@ -27,7 +27,7 @@ class Shares:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_owners(cls, owners: np.ndarray, clients: int, *notes: str) -> "Shares":
+    def from_owners(cls, owners: np.ndarray, clients: int, *notes: str) -> "ClientRows":
         bounds = np.concatenate([[0], np.bincount(owners, minlength=clients).cumsum()])
         return cls(np.argsort(owners, kind="stable"), bounds, list(notes))
 
@@ -63,14 +63,14 @@ class Partition(Part):
         return self
 
     @abstractmethod
-    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> Shares: ...
+    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> ClientRows: ...
 
-    def labels(self, train: Split, shares: Shares, classes: int, rng: np.random.Generator) -> np.ndarray:
+    def labels(self, train: Split, client_rows: ClientRows, classes: int, rng: np.random.Generator) -> np.ndarray:
         """The training labels as the clients have them."""
         if not self.label_noise:
             return train.labels
         labels = train.labels.copy()
-        rows = shares.order[: shares.bounds[max(1, round(self.noisy_clients * len(shares)))]]
+        rows = client_rows.order[: client_rows.bounds[max(1, round(self.noisy_clients * len(client_rows)))]]
         rows = rows[rng.random(len(rows)) < self.label_noise]
         if labels.ndim == 1:
             labels[rows] = (labels[rows] + rng.integers(1, classes, len(rows))) % classes
@@ -89,14 +89,14 @@ class Drawn(Partition):
     def least(self, rows: int, clients: int) -> int:
         return 1
 
-    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> Shares:
+    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> ClientRows:
         clients = clients or DEFAULT_CLIENTS
         if clients > len(train):
             raise InputError(f"clients: {clients} is more than the {len(train)} training samples. Lower it.")
         owners, least = self.owners(train.strata, clients, rng), self.least(len(train), clients)
         moved = _top_up(owners, clients, least, rng)
         notes = [f"{moved:,} rows moved from the largest clients so that each has {least} or more."] if moved else []
-        return Shares.from_owners(owners, clients, *notes)
+        return ClientRows.from_owners(owners, clients, *notes)
 
 
 class Skewed(Drawn):
@@ -164,13 +164,13 @@ class Sites(Partition):
 
     kind: str = "site"
 
-    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> Shares:
+    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> ClientRows:
         if train.sites is None:
             raise InputError("partition.kind: site needs data with a site column. Add one, or choose dirichlet.")
         names, owners = np.unique(train.sites, return_inverse=True)
         _check_count(clients, len(names), "the data has that many sites")
         listed = ", ".join(f"{number} {name}" for number, name in enumerate(names[:20]))
-        return Shares.from_owners(owners, len(names), f"Clients are the sites {listed}{'…' * (len(names) > 20)}.")
+        return ClientRows.from_owners(owners, len(names), f"Clients are the sites {listed}{'…' * (len(names) > 20)}.")
 
 
 class PartitionFile(Partition):
@@ -179,7 +179,7 @@ class PartitionFile(Partition):
     kind: str = "file"
     path: str = Field(description="A `partition.json`: for each client, a list of its training rows.")
 
-    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> Shares:
+    def divide(self, train: Split, clients: int | None, rng: np.random.Generator) -> ClientRows:
         try:
             lists = json.loads(read_text(Path(self.path), MAX_FILE_BYTES))
         except (json.JSONDecodeError, RecursionError) as error:
@@ -194,7 +194,7 @@ class PartitionFile(Partition):
         if len(wrong := np.flatnonzero(uses != 1)):
             raise InputError(f"{self.path}: row {wrong[0]} is used {uses[wrong[0]]} times. Use each exactly once.")
         _check_count(clients, len(lists), f"{self.path} has that many")
-        return Shares(order, np.cumsum([0, *map(len, lists)]))
+        return ClientRows(order, np.cumsum([0, *map(len, lists)]))
 
 
 def _check_count(given: int | None, found: int, reason: str) -> None:

@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from fedray.parts import Choice, Part, Probability
-from fedray.vectors import Vector, entrywise
+from fedray.base.parts import Choice, Part, Probability
+from fedray.base.vectors import Vector, entrywise
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from fedray.errors import InputError, RunError
+from fedray.base.errors import InputError, RunError
+from fedray.base.parts import BadKey, Choice, Part, Share, one_of
+from fedray.base.vectors import STRETCH, Vector, share_of
 from fedray.methods.elias_fano import EliasFano
-from fedray.parts import BadKey, Choice, Part, Share, one_of
-from fedray.vectors import STRETCH, Vector, share_of
 
 Payload = bytes | memoryview
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from fedray.parts import Choice, Decay, Part
-from fedray.vectors import Vector
+from fedray.base.parts import Choice, Decay, Part
+from fedray.base.vectors import Vector
 
 
 class ServerOptimiser(Part):

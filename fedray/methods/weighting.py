@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from fedray.parts import Choice, Part, Probability, Share
-from fedray.vectors import Vector
+from fedray.base.parts import Choice, Part, Probability, Share
+from fedray.base.vectors import Vector
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The catalogue, LoRA, and a model's state as flat vectors."""
+"""Models are built from a recipe, given LoRA adapters, and written to files."""

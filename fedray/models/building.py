@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedray.errors import InputError
+from fedray.base.determinism import seeded
+from fedray.base.errors import InputError
+from fedray.base.randomness import stream
 from fedray.models import catalogue
 from fedray.models.recipe import Recipe
-from fedray.randomness import stream
-from fedray.training.determinism import seeded
 
 HUB_RESNETS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from fedray.errors import InputError
+from fedray.base.errors import InputError
 
 _CONV = {2: nn.Conv2d, 3: nn.Conv3d}
 _NORM = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}

@@ -3,12 +3,12 @@
 import safetensors.torch
 from torch import nn
 
+from fedray.accel.stack import copy_of, named_tensors
+from fedray.base.layout import Layout
+from fedray.base.vectors import Weights
 from fedray.models import building, lora
-from fedray.models.layout import Layout
 from fedray.models.packing import unpack
 from fedray.models.recipe import Recipe
-from fedray.training.stack import copy_of, named_tensors
-from fedray.vectors import Weights
 
 
 def files(module: nn.Module, recipe: Recipe, layout: Layout, weights: Weights) -> dict[str, bytes]:

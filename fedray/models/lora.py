@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from fedray.errors import InputError
+from fedray.base.determinism import seeded
+from fedray.base.errors import InputError
+from fedray.base.randomness import stream
 from fedray.models.recipe import Recipe
-from fedray.randomness import stream
-from fedray.training.determinism import seeded
 
 _ADAPTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.models.layout import Layout, Slot
-from fedray.vectors import Weights
+from fedray.base.layout import Layout, Slot
+from fedray.base.vectors import Weights
 
 
 def pack(tensors: dict[str, Tensor], layout: Layout) -> Weights:

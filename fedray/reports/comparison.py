@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedray import files
+from fedray.base import files
+from fedray.base.terminal import byte_size
 from fedray.reports import tables
 from fedray.reports.page import COLOURS, Page, plain_log, short
 from fedray.reports.run import cost_axes
-from fedray.studies.statistics import interval
-from fedray.terminal import byte_size
-from fedray.tracking.folder import RunFolder
+from fedray.reports.statistics import interval
+from fedray.storage.folder import RunFolder
 
 _COLUMNS = {
     "rounds_to_target": "rounds to target",

@@ -14,7 +14,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from fedray import files
+from fedray.base import files
 from fedray.reports.tables import Rows
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.

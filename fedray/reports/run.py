@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from fedray.base.terminal import byte_size
 from fedray.reports.page import COLOURS, Page, short
 from fedray.settings import trees, yaml_files
-from fedray.terminal import byte_size
-from fedray.tracking.folder import RunFolder
-
-if TYPE_CHECKING:
-    from fedray.planning import Plan
+from fedray.storage.folder import RunFolder
 
 Events = list[dict[str, Any]]
 STATUS_COLOURS = dict(
@@ -28,7 +25,7 @@ JOBS_DRAWN = 300
 
 def write_report(folder: RunFolder) -> Path:
     result, events = folder.read("result.json"), folder.events()
-    classes, counts = folder.read("model.json")["classes"], np.array(folder.read("class_counts.json"))
+    classes, counts = folder.read("model.json")["classes"], folder.class_counts()
     split = "test" if "test_loss" in result else "val"
     scores = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "auc": "AUC"}
     headlines = {f"{split} {label}": f"{result[f'{split}_{key}'] or np.nan:.3f}" for key, label in scores.items()}
@@ -49,10 +46,17 @@ def write_report(folder: RunFolder) -> Path:
     return page.write()
 
 
-def write_plan(plan: Plan, path: Path) -> Path:
-    page, counts = Page(path, "Plan", _costs(plan.totals, plan.totals["round"]), formats=()), plan.class_counts
-    _heat_map(page, counts, plan.dataset.classes)
-    _timeline(page, [vars(event) for event in plan.events], len(counts), plan.totals["sim_seconds"])
+def write_plan(
+    path: Path,
+    totals: dict[str, float],
+    events: Events,
+    class_counts: np.ndarray,
+    classes: Sequence[str],
+    client_names: Sequence[str] | None,
+) -> Path:
+    page = Page(path, "Plan", _costs(totals, totals["round"]), formats=())
+    _heat_map(page, class_counts, classes)
+    _timeline(page, events, len(class_counts), totals["sim_seconds"])
     return page.write()
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import ray
 
-from fedray.errors import contained
-from fedray.messages import Blueprint
-from fedray.process import keep_freed_memory, loading_for_good
+from fedray.base.errors import contained
+from fedray.base.process import keep_freed_memory, loading_for_good
+from fedray.federation.messages import Blueprint
 from fedray.runtime import arena
 from fedray.runtime.ray_pool import RayPool
-from fedray.server import Server
+from fedray.server.loop import Server
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ClientActor:
         with loading_for_good():
             import torch
 
-            from fedray.host import Host
+            from fedray.client.worker import Host
 
             self.host = Host("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
             self.host.warm_up()

@@ -10,15 +10,15 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fedray import references
+from fedray.base import references
+from fedray.base.errors import InputError, RunError
+from fedray.base.terminal import console, warn
 from fedray.data.dataset import Dataset
-from fedray.errors import InputError, RunError
-from fedray.experiment import Experiment
-from fedray.messages import Blueprint
+from fedray.federation.experiment import Experiment
+from fedray.federation.messages import Blueprint
 from fedray.runtime.actors import ClientActor, Context, ServerActor
 from fedray.runtime.ray_pool import MAX_DEATHS, fetch
 from fedray.settings.sections import Runtime
-from fedray.terminal import console, warn
 
 _FREE_WAIT_SECONDS = 5
 _GROWTH_SECONDS = 2
@@ -102,7 +102,7 @@ class Cluster:
         return free
 
 
-class RayCrew:
+class RayBackend:
     def __init__(self, cluster: Cluster, size: int) -> None:
         self.cluster, self.actors = cluster, cluster.client_actors(size)
         self.opening: tuple[Any, ...] = ()

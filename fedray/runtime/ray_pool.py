@@ -9,11 +9,11 @@ from typing import Any
 
 import ray
 
-from fedray.errors import InputError, RunError
-from fedray.grouping import fold
+from fedray.base.errors import InputError, RunError
+from fedray.base.vectors import Vector
+from fedray.federation.pool import Call, Pool
+from fedray.federation.stacks import fold
 from fedray.runtime.arena import Arena, beacon
-from fedray.runtime.pool import Call, Pool
-from fedray.vectors import Vector
 
 MAX_DEATHS = 4
 _WATCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.002

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from fedray.errors import InputError
+from fedray.base.errors import InputError
 from fedray.settings.sections import Runtime
 
 _ALWAYS = {

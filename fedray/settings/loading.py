@@ -8,23 +8,23 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from fedray.errors import InputError
-from fedray.parts import BadKey, Section, UnknownKey
+from fedray.base.errors import InputError
+from fedray.base.parts import BadKey, Section, UnknownKey
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings, sections
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | None
+SettingsSource = str | os.PathLike[str] | Mapping[str, Any] | None
 S = TypeVar("S", bound=Section)
 
 
-def read(source: Source) -> tuple[Mapping[str, Any], Path]:
+def read(source: SettingsSource) -> tuple[Mapping[str, Any], Path]:
     """What a source holds, and the folder that its paths start from."""
     if source is None or isinstance(source, Mapping):
         return source or {}, Path.cwd()
     return yaml_files.read(Path(source).expanduser()), Path(source).expanduser().absolute().parent
 
 
-def load(source: Source = None, *overrides: Mapping[str, Any] | None) -> Settings:
+def load(source: SettingsSource = None, *overrides: Mapping[str, Any] | None) -> Settings:
     tree = trees.normalise(*read(source))
     for layer in overrides:
         tree = trees.merge(tree, trees.normalise(layer or {}, Path.cwd()))

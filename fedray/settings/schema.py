@@ -5,15 +5,18 @@ from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
 
+from fedray.base.parts import BadKey, Choice, Section
 from fedray.data.partitions import PARTITIONS, Partition
+from fedray.data.settings import Data
 from fedray.methods.algorithms import ALGORITHMS, Algorithm, Scaffold
 from fedray.methods.compression import COMPRESSORS, Compressor, Dense
 from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser, Sgd
 from fedray.methods.weighting import WEIGHTINGS, Size, Uniform, Weighting
-from fedray.parts import BadKey, Choice, Section
-from fedray.settings.sections import Data, Evaluate, Local, Lora, Model, Runtime, Stop, Tracking
+from fedray.models.settings import Lora, Model
+from fedray.settings.sections import Evaluate, Runtime, Stop, Tracking
 from fedray.timing.devices import DEVICES, Devices
 from fedray.timing.schedules import SCHEDULES, Schedule
+from fedray.training.settings import Local
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 _DEFAULT: Any = Field({}, validate_default=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fedray import references
-from fedray.data.named import is_named
-from fedray.errors import InputError
-from fedray.parts import Part, Section
+from fedray.base import references
+from fedray.base.errors import InputError
+from fedray.base.parts import Part, Section
+from fedray.base.places import SQLITE
+from fedray.data.readers.named import is_named
 from fedray.settings import yaml_files
 from fedray.settings.schema import choices, sections
-from fedray.tracking.places import SQLITE
 
 Tree = dict[str, Any]
 _PATHS = ("output", "data.root", "partition.path", "model.weights", "devices.path")

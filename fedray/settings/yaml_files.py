@@ -6,8 +6,8 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from fedray.errors import InputError
-from fedray.files import read_text
+from fedray.base.errors import InputError
+from fedray.base.files import read_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

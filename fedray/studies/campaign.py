@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pydantic import Field, PositiveInt
 
-from fedray import files
-from fedray.errors import InputError
-from fedray.parts import Section
+from fedray.base import files, places
+from fedray.base.errors import InputError
+from fedray.base.parts import Section
 from fedray.settings import loading, trees
 from fedray.settings.schema import Settings
-from fedray.tracking import places
 
 if TYPE_CHECKING:
-    from fedray.driver import OnRound, Role
-    from fedray.runtime.crew import Crew
-    from fedray.session import Session
-    from fedray.tracking.folder import RunFolder
+    from fedray.runs.driver import OnRound, Role
+    from fedray.runs.session import Session
+    from fedray.runtime.backend import Backend
+    from fedray.storage.folder import RunFolder
 
 T = TypeVar("T")
 IDENTITY = "identity.json"
@@ -35,7 +34,7 @@ class CampaignFile(Section):
     parallel: PositiveInt | None = Field(None, description="Runs at once. Default: one for each actor, up to 16.")
 
     @classmethod
-    def load(cls, source: loading.Source, overrides: Mapping[str, Any] | None) -> Self:
+    def load(cls, source: loading.SettingsSource, overrides: Mapping[str, Any] | None) -> Self:
         """An override that is not a key of the file itself is one of `base`."""
         given, folder = loading.read(source)
         tree = trees.plain(given)
@@ -91,9 +90,9 @@ class Campaign:
     """The runs of one output folder."""
 
     def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings]) -> None:
-        from fedray.driver import placed
-        from fedray.experiment import Experiment
-        from fedray.session import POOL_KEYS
+        from fedray.federation.experiment import Experiment
+        from fedray.runs.driver import placed
+        from fedray.runs.session import POOL_KEYS
 
         self.file, self.session, self.output, self.first = file, session, Path(file.output), placed(examples[0])
         for settings in examples:
@@ -109,12 +108,14 @@ class Campaign:
     def start_pool(self, most_runs: int) -> None:
         if self.first.tracking.enabled:
             self.session.mirror.start()
-        self.crews = self.session.crews(self.first.runtime, 10 * most_runs, min(self.file.parallel or 16, most_runs))
+        self.backends = self.session.backends(
+            self.first.runtime, 10 * most_runs, min(self.file.parallel or 16, most_runs)
+        )
 
     def refusals(self, examples: list[Settings]) -> Iterator[InputError | None]:
         """For each run, what only the model can show: that it builds and fits, and that its deadline can be met."""
-        from fedray.driver import placed
-        from fedray.experiment import Experiment
+        from fedray.federation.experiment import Experiment
+        from fedray.runs.driver import placed
 
         layouts = {}
         for settings in examples:
@@ -124,7 +125,7 @@ class Campaign:
                 repr((settings.model, settings.lora, settings.data)),
             )
             if key not in layouts:
-                layouts[key] = self.crews[0].inspect(experiment, dataset).layout
+                layouts[key] = self.backends[0].inspect(experiment, dataset).layout
             try:
                 replace(experiment, layout=layouts[key]).timeline()
             except InputError as error:
@@ -134,7 +135,7 @@ class Campaign:
 
     def check_identity(self, identity: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Hold each named group of settings to what it was in earlier calls. Returns the old groups and the new."""
-        from fedray.tracking.folder import check_vacant
+        from fedray.storage.folder import check_vacant
 
         path = self.output / IDENTITY
         if not path.exists():
@@ -153,8 +154,8 @@ class Campaign:
     @contextlib.contextmanager
     def opened(self, identity: dict[str, dict[str, Any]], params: dict[str, Any]) -> Iterator[None]:
         """Hold the output folder, and keep its parent run in MLflow in the right state."""
-        from fedray.terminal import console
-        from fedray.tracking.folder import FORMAT, claimed
+        from fedray.base.terminal import console
+        from fedray.storage.folder import FORMAT, claimed
         from fedray.tracking.mirror import Entry
 
         tracking = self.first.tracking
@@ -175,18 +176,20 @@ class Campaign:
             post(replace(entry, status="FINISHED"))
             self.session.mirror.flush()
 
-    def run(self, settings: Settings, role: "Role", crew: "Crew", on_round: "OnRound | None" = None) -> "RunFolder":
+    def run(
+        self, settings: Settings, role: "Role", backend: "Backend", on_round: "OnRound | None" = None
+    ) -> "RunFolder":
         """Start a run, or continue it if an earlier call did."""
-        from fedray import driver
-        from fedray.tracking.progress import Display
+        from fedray.runs import driver
+        from fedray.runs.progress import Display
 
         resuming = Path(str(settings.output), "config.yaml").exists()
-        options: dict[str, Any] = {"resuming": resuming, "on_round": on_round, "role": role, "crew": crew}
+        options: dict[str, Any] = {"resuming": resuming, "on_round": on_round, "role": role, "crew": backend}
         return driver.execute(driver.placed(settings), self.session, Display(), **options)
 
     def settle(self, path: Path, role: "Role", status: str) -> None:
         """Give an ended run its end state in MLflow, which a kill may have come before."""
-        from fedray import driver
+        from fedray.runs import driver
 
         link = files.read_json(path / "mlflow.json") if (path / "mlflow.json").exists() else {}
         if self.first.tracking.enabled and (path / "config.yaml").exists() and link.get("status") != status:
@@ -199,15 +202,15 @@ class Campaign:
             while self.session.pool[1]:
                 yield queue.popleft()
 
-    def fill_pool(self, work: Callable[["Crew"], None]) -> None:
+    def fill_pool(self, work: Callable[["Backend"], None]) -> None:
         """Call `work` with each crew, side by side."""
-        if len(self.crews) == 1:
-            return work(self.crews[0])
-        with ThreadPoolExecutor(len(self.crews)) as threads:
+        if len(self.backends) == 1:
+            return work(self.backends[0])
+        with ThreadPoolExecutor(len(self.backends)) as threads:
             try:
-                for future in as_completed([threads.submit(work, crew) for crew in self.crews]):
+                for future in as_completed([threads.submit(work, backend) for backend in self.backends]):
                     future.result()
             except BaseException:
-                self.session.discard_crews()  # Which ends the other threads' runs too.
+                self.session.discard_backends()  # Which ends the other threads' runs too.
                 raise
         return None

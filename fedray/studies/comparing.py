@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import xxhash
 from pydantic import Field, model_validator
 
-from fedray import files
-from fedray.data import metrics
-from fedray.errors import InputError, RunError, TrainingFailed, suggest
-from fedray.parts import BadKey, Share
+from fedray.base import files
+from fedray.base.errors import InputError, RunError, TrainingFailed, suggest
+from fedray.base.parts import BadKey, Share
+from fedray.base.terminal import console, progress_bar, show_table, warn
 from fedray.settings import loading, trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import MAX_RUNS, Campaign, CampaignFile, anchored_values, overlap
-from fedray.terminal import console, progress_bar, show_table, warn
+from fedray.tasks import metrics
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedray.driver import Role
-    from fedray.runtime.crew import Crew
+    from fedray.runs.driver import Role
+    from fedray.runtime.backend import Backend
 
 SEARCHED_MARK = "# Searched: "
 SCORES = [f"{split}_{name}" for split in ("test", "val", "best_test") for name in metrics.METRICS]
@@ -148,12 +148,14 @@ class _Planned:
         )
 
     def role(self, parent: Path) -> Role:
-        from fedray.driver import Role
+        from fedray.runs.driver import Role
 
         return Role(self.name, parent, {"method": self.method})
 
 
-def compare(plan: loading.Source, overrides: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Comparison:
+def compare(
+    plan: loading.SettingsSource, overrides: Mapping[str, Any] | None = None, *, quiet: bool = False
+) -> Comparison:
     """Run every method on every cell of the grid with every seed, in parallel, and test the differences.
 
     Args:
@@ -165,10 +167,10 @@ def compare(plan: loading.Source, overrides: Mapping[str, Any] | None = None, *,
     """
     file = ComparisonFile.load(plan, overrides)
     planned = _plan(file)
+    from fedray.reports import statistics
     from fedray.reports.comparison import summary_table
-    from fedray.session import shared_session
-    from fedray.studies import statistics
-    from fedray.tracking import manifest
+    from fedray.runs.session import shared_session
+    from fedray.storage import manifest
 
     others, seeds = len(file.methods) - 1, len(file.seeds) or 1
     if others and seeds < (needed := statistics.seeds_needed(others)):
@@ -233,10 +235,10 @@ def _run_all(campaign: Campaign, todo: list[_Planned], total: int, quiet: bool) 
         return errors
     with progress_bar("Comparing", len(todo), hidden=quiet) as advance:
 
-        def work(crew: Crew) -> None:
+        def work(backend: Backend) -> None:
             for run in campaign.taking(queue):
                 try:
-                    result = campaign.run(run.settings, run.role(campaign.output), crew).read("result.json")
+                    result = campaign.run(run.settings, run.role(campaign.output), backend).read("result.json")
                     outcome = f"test accuracy {result['test_accuracy']:.4f}"
                 except RunError as error:
                     if isinstance(error, TrainingFailed):
@@ -254,9 +256,9 @@ def _conclude(file: ComparisonFile, planned: list[_Planned], errors: dict[Path, 
     import pandas as pd
 
     from fedray.reports.comparison import cells, write_comparison
+    from fedray.reports.statistics import summarise
     from fedray.reports.tables import as_csv
-    from fedray.studies.statistics import summarise
-    from fedray.tracking.folder import RunFolder
+    from fedray.storage.folder import RunFolder
 
     output, grid, baseline, rows = Path(file.output), list(file.grid), file.baseline or next(iter(file.methods)), []
     for run in planned:

@@ -10,8 +10,8 @@ from typing import Any, Self, get_args
 
 from pydantic import Field, PositiveInt, model_validator
 
-from fedray.errors import InputError, suggest
-from fedray.parts import BadKey, Section
+from fedray.base.errors import InputError, suggest
+from fedray.base.parts import BadKey, Section
 from fedray.settings import trees
 from fedray.settings.schema import choices, sections
 from fedray.studies.campaign import CampaignFile, anchored_values

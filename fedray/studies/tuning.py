@@ -13,23 +13,23 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from fedray import files
-from fedray.errors import InputError, RunError, TrainingFailed
+from fedray.base import files
+from fedray.base.errors import InputError, RunError, TrainingFailed
+from fedray.base.terminal import console, progress_bar, show_pairs
 from fedray.settings import loading, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import Campaign
 from fedray.studies.comparing import SEARCHED_MARK
 from fedray.studies.space import MAXIMISED, Range, StudyFile
-from fedray.terminal import console, progress_bar, show_pairs
 
 if TYPE_CHECKING:
     import optuna
     import pandas as pd
 
-    from fedray.api import Run
-    from fedray.driver import Role
-    from fedray.runtime.crew import Crew
-    from fedray.state import Record
+    from fedray.runs.driver import Role
+    from fedray.runs.results import Run
+    from fedray.runtime.backend import Backend
+    from fedray.storage.state import Record
 
 STUDY_NAME = "fedray"
 # Trials are compared at each tenth of their budget, from the third on, once five have finished.
@@ -49,7 +49,7 @@ class Tuning:
     """The winner's run, the only one that is measured on the test split."""
 
 
-def tune(study: loading.Source, overrides: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Tuning:
+def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Tuning:
     """Search settings with Optuna, running trials in parallel.
 
     Args:
@@ -63,8 +63,8 @@ def tune(study: loading.Source, overrides: Mapping[str, Any] | None = None, *, q
     corners = [file.settings("", corner, {"seed": seed}) for corner in file.corners() for seed in _seeds(file)]
     if any(settings.evaluate.test for settings in corners):
         raise InputError("base.evaluate.test: only a study's winner is measured on the test split. Remove the key.")
-    from fedray.session import shared_session
-    from fedray.tracking import manifest
+    from fedray.runs.session import shared_session
+    from fedray.storage import manifest
 
     with shared_session() as session, _quiet_optuna():
         campaign = Campaign(file, session, corners)
@@ -135,14 +135,14 @@ class _Search:
         self._say(f"{len(known) - len(interrupted)} trials done and {len(queue)} to go, into {campaign.output}")
         with progress_bar("Tuning", len(queue), hidden=self.quiet) as advance:
 
-            def work(crew: Crew) -> None:
+            def work(backend: Backend) -> None:
                 for trial in campaign.taking(queue):
-                    self._run_trial(trial, crew)
+                    self._run_trial(trial, backend)
                     advance(1)
 
             campaign.fill_pool(work)
 
-    def _run_trial(self, interrupted: optuna.Trial | None, crew: Crew) -> None:
+    def _run_trial(self, interrupted: optuna.Trial | None, backend: Backend) -> None:
         from optuna.trial import TrialState
 
         from fedray.reports.study import cell_text
@@ -156,7 +156,7 @@ class _Search:
                 settings = self.file.settings(str(self._folder(trial.number, seed)), drawn, {"seed": seed})
                 watch = _Watch(self, trial, settings) if self.pruning and not results else None
                 results.append(
-                    self.campaign.run(settings, self._role(trial.number, seed), crew, watch).read("result.json")
+                    self.campaign.run(settings, self._role(trial.number, seed), backend, watch).read("result.json")
                 )
                 if not settings.is_over({**results[-1], "round": results[-1]["rounds"]}):
                     state = TrialState.PRUNED
@@ -176,9 +176,9 @@ class _Search:
     def conclude(self) -> Tuning:
         import pandas as pd
 
-        from fedray.api import Run
         from fedray.reports.study import cell_text, write_study
         from fedray.reports.tables import as_csv
+        from fedray.runs.results import Run
 
         file, output, front = self.file, self.campaign.output, self.study.best_trials
         rows = [
@@ -212,7 +212,7 @@ class _Search:
 
     def _test_winner(self, number: int) -> Path:
         """A copy of the winning trial's folder, finished as a full run: nothing is trained again."""
-        from fedray.driver import Role
+        from fedray.runs.driver import Role
 
         output = self.campaign.output
         path, role = output / f"winner-{number}", Role(f"winner: trial {number}", output, {"trial": number})
@@ -223,14 +223,14 @@ class _Search:
         shutil.copytree(source, path, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
         params = self.study.trials[number].params
         full = {"seed": _seeds(self.file)[0], "tracking.report": True, "tracking.model": True}
-        self.campaign.run(self.file.settings(path.name, params, full), role, self.campaign.crews[0])
+        self.campaign.run(self.file.settings(path.name, params, full), role, self.campaign.backends[0])
         return path
 
     def _folder(self, number: int, seed: int) -> Path:
         return self.campaign.output / "trials" / f"{number:04}-seed{seed}"
 
     def _role(self, number: int, seed: int) -> Role:
-        from fedray.driver import Role
+        from fedray.runs.driver import Role
 
         name = f"trial {number}" + (f", seed {seed}" if len(self.file.seeds) > 1 else "")
         return Role(name, self.campaign.output, {"trial": number}, test=False)

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from fedray.data.tables import Table
-from fedray.errors import InputError
-from fedray.parts import BadKey, Choice, Decay, Part, Share
+from fedray.base.errors import InputError
+from fedray.base.parts import BadKey, Choice, Decay, Part, Share
+from fedray.data.readers.tables import Table
 
 SPEEDS = ("samples_per_second", "upload_mbps", "download_mbps")
 

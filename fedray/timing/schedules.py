@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fedray.errors import InputError
-from fedray.parts import BadKey, Choice, Part, Share
+from fedray.base.errors import InputError
+from fedray.base.parts import BadKey, Choice, Part, Share
+from fedray.base.vectors import share_of
 from fedray.timing.timeline import Timeline, Turn
-from fedray.vectors import share_of
 
 
 class Schedule(Part):

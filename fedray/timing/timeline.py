@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedray.randomness import stream
+from fedray.base.randomness import stream
 
 Status = Literal["accepted", "late", "lost", "rejected", "unused"]
 

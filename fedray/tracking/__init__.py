@@ -1,1 +1,1 @@
-"""The run folder, checkpoints, MLflow and progress."""
+"""A process of its own mirrors run folders into MLflow."""

@@ -17,10 +17,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from fedray import files
-from fedray.process import loading_for_good
-from fedray.tracking import places
-from fedray.tracking.folder import RunFolder
+from fedray.base import files, places
+from fedray.base.process import loading_for_good
+from fedray.storage.folder import RunFolder
 from fedray.tracking.mirror import Entry
 
 SYNC_SECONDS = 3

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from fedray.errors import InputError, RunError
-from fedray.tracking import places
+from fedray.base import places
+from fedray.base.errors import InputError, RunError
 from fedray.tracking.mirror import QUIET_MLFLOW
 
 _HOST = "127.0.0.1"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.settings.sections import Local
+from fedray.training.settings import Local
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedray.base.determinism import borrow
 from fedray.data.dataset import Split
 from fedray.models.building import Preprocessing
-from fedray.training.determinism import borrow
 
 
 def resident(split: Split, device: torch.device) -> np.ndarray | Tensor:
@@ -34,9 +34,7 @@ class Feed:
             pixels = torch.from_numpy(taken if taken.dtype == np.uint8 else taken.astype(np.float32)).to(self.device)
         if moves is not None:
             pixels = _move(pixels, borrow(moves.reshape(len(places), -1), self.device))
-        low, high = self.split.value_range
-        scaled = pixels.float().sub_(low) if low else pixels.float()
-        return self.preprocessing(scaled.div_((high - low) / 2).sub_(1).movedim(-1, 1)).unflatten(0, rows.shape)
+        return self.preprocessing(self.split.scaled(pixels).movedim(-1, 1)).unflatten(0, rows.shape)
 
     def labels(self, rows: np.ndarray) -> Tensor:
         return borrow(self.split.labels[rows], self.device)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from fedray.accel.stack import Network
+from fedray.base.randomness import stream
+from fedray.base.vectors import Weights
 from fedray.methods.weighting import GuidePass
-from fedray.randomness import stream
 from fedray.training.batches import Batch, client_means
 from fedray.training.feed import Feed
-from fedray.training.stack import Network
-from fedray.vectors import Weights
 
 SENSITIVITY_DECAY = 0.95
 _ACTIVATIONS_IN_A_BATCH = {"cpu": 2**20, "cuda": 2**26}

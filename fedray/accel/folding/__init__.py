@@ -1,0 +1,1 @@
+"""Folding runs one unchanged module for several clients, whose tensors lie side by side."""

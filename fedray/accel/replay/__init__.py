@@ -1,0 +1,1 @@
+"""A step that keeps recurring is recorded, and then repeated without the model's Python."""

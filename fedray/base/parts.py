@@ -1,0 +1,110 @@
+"""The base of every block of settings, and of the parts that `kind` chooses among."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import core_schema
+
+from fedray.base import references
+from fedray.base.errors import suggest
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=1, le=2048)]
+
+
+class BadKey(ValueError):
+    """A complaint about one key of the section that is being validated."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class UnknownKey(BadKey):
+    """A key that its section does not have."""
+
+
+class Section(BaseModel):
+    """Frozen settings that refuse unknown keys."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        for key, value in given.items() if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise UnknownKey(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+            annotation = cls.model_fields[key].annotation
+            if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+                raise BadKey(key, f"{str(value).lower()} is not a value for this key, which is not a switch.")
+        return given
+
+
+def one_of(given: Any, usual: str, default: float, other: str) -> Any:
+    """Settle two keys that say the same thing in different units."""
+    if not isinstance(given, Mapping):
+        return given
+    if given.get(other) is None:
+        return given if given.get(usual) is not None else {**given, usual: default}
+    if given.get(usual) is not None:
+        raise BadKey(other, f"{usual} is set too, and would be ignored. Keep one, and set the other to null.")
+    return given
+
+
+class Part(Section):
+    """One choice for a section of the settings. It owns its settings, its formula and its citation."""
+
+    kind: str = ""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Annotates a field that takes one of `parts`, the first by default, or a user's subclass of `base`."""
+
+    base: type[Part]
+    parts: tuple[type[Part], ...]
+
+    @property
+    def kinds(self) -> dict[str, type[Part]]:
+        return {part.model_fields["kind"].default: part for part in self.parts}
+
+    @property
+    def default(self) -> str:
+        return next(iter(self.kinds))
+
+    def part(self, kind: str) -> type[Part]:
+        if kind in self.kinds:
+            return self.kinds[kind]
+        if not references.is_reference(kind):
+            raise BadKey("kind", f"unknown kind {kind!r}. {suggest(kind, self.kinds)}")
+        part = references.resolve(kind)
+        if not (isinstance(part, type) and issubclass(part, self.base)):
+            raise BadKey("kind", f"{kind} must be a subclass of fedray.{self.base.__name__}.")
+        if missing := sorted(part.__abstractmethods__):
+            raise BadKey("kind", f"{kind} must define {' and '.join(missing)}.")
+        return part
+
+    def select(self, given: Any) -> Part:
+        if isinstance(given, self.base):
+            return given
+        if not isinstance(given, Mapping):
+            raise ValueError(f"expected a kind, or keys and values. The kinds are {', '.join(self.kinds)}.")
+        values = dict(given)
+        kind = str(values.pop("kind", self.default))
+        part = self.part(kind)
+        for key in values:
+            users = [name for name, other in self.kinds.items() if key in other.model_fields]
+            if users and key not in part.model_fields:
+                raise BadKey(key, f"kind {kind} would ignore this key. Remove it, or choose kind {' or '.join(users)}.")
+        return part.model_validate(values).model_copy(update={"kind": kind})
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
+        dump = core_schema.plain_serializer_function_ser_schema(lambda part: part.model_dump(warnings=False))
+        return core_schema.no_info_plain_validator_function(self.select, serialization=dump)

@@ -1,0 +1,1 @@
+"""Each file here reads one format of data into the same splits."""

@@ -1,0 +1,1 @@
+"""The server and the clients share these: the experiment, the requests, and the pool that carries them."""

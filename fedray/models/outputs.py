@@ -1,0 +1,56 @@
+"""Whatever a model returns is read as one logit for each class."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedray.base.errors import InputError
+
+OutputKind = Literal["logits", "sigmoid", "softmax"]
+"""The last two are probabilities, named for the function that made them."""
+
+_SMALLEST_PROBABILITY = 1e-30
+_KINDS: dict[str, OutputKind] = {"Sigmoid": "sigmoid", "Softmax": "softmax"}
+_RESHAPINGS = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "ReshapeAlias", "Clone", "ToCopy")
+
+
+def main_output(result: Any) -> Tensor:
+    """Auxiliary heads, features and attention maps come after the main output, and are left out."""
+    if hasattr(result, "logits"):
+        result = result.logits
+    elif isinstance(result, Mapping) and "logits" in result:
+        result = result["logits"]
+    elif isinstance(result, tuple | list) and result:
+        result = result[0]
+    if not isinstance(result, Tensor):
+        raise InputError(
+            f"model.name: the model gives a {type(result).__name__}. It must give a tensor of logits, "
+            "a tuple that starts with one, or an object or dictionary with `logits`."
+        )
+    return result
+
+
+def kind_of(output: Tensor) -> OutputKind:
+    """Tell probabilities from logits by the last function in the output's autograd graph."""
+    node = output.grad_fn
+    while node is not None and node.name().partition("Backward")[0] in _RESHAPINGS:
+        node = node.next_functions[0][0]
+    return "logits" if node is None else _KINDS.get(node.name().partition("Backward")[0], "logits")
+
+
+def as_logits(outputs: Tensor, classes: int, kind: OutputKind) -> Tensor:
+    """The last axis of `outputs` has an entry for each class, or one entry that speaks for the second of two."""
+    outputs = outputs.float()
+    if kind == "softmax":
+        outputs = _log(outputs)
+    elif kind == "sigmoid":
+        outputs = _log(outputs) - _log(1 - outputs)
+    if outputs.shape[-1] == 1 and classes == 2:
+        return torch.cat([torch.zeros_like(outputs), outputs], dim=-1)
+    return outputs
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return (probabilities + _SMALLEST_PROBABILITY).log()

@@ -1,0 +1,49 @@
+"""The `model` and `lora` sections of the settings."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    model_validator,
+)
+
+from fedray.base import references
+from fedray.base.errors import suggest
+from fedray.base.parts import BadKey, Section, Side
+
+MODELS = ("cnn", "mlp", "lenet", "resnet18", "resnet50")
+
+
+class Model(Section):
+    """What is trained."""
+
+    name: str = Field("cnn", description=f"{', '.join(MODELS)}, `timm/NAME` or `module:function`.")
+    pretrained: bool = Field(False, description="Start a ResNet or a timm model from the Hugging Face hub's weights.")
+    input_size: Side | None = Field(None, description="Resize each batch to this side before the model sees it.")
+    weights: str | None = Field(None, description="Start from this `.safetensors` state dict.")
+    norm: Literal["batch", "group"] = Field("batch", description="`group` puts GroupNorm in place of BatchNorm.")
+    stem: Literal["standard", "small"] = Field("standard", description="`small`: a ResNet's 3×3 stem, no max-pool.")
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        hub = self.name.startswith("timm/")
+        if not (self.name in MODELS or hub or references.is_reference(self.name)):
+            raise BadKey("name", f"unknown model {self.name!r}. {suggest(self.name, [*MODELS, 'timm/NAME'])}")
+        resnet = self.name in ("resnet18", "resnet50")
+        if self.pretrained and not (resnet or hub):
+            raise BadKey("pretrained", f"{self.name} has no pretrained weights. Use resnet18, or set model.weights.")
+        if self.stem == "small" and (self.pretrained or not resnet):
+            raise BadKey("stem", "only a resnet18 or resnet50 that is not pretrained has a small stem. Remove it.")
+        if self.norm == "group" and self.pretrained:
+            raise BadKey("norm", "pretrained weights need their BatchNorm. Remove it; lora freezes the statistics.")
+        return self
+
+
+class Lora(Section):
+    """Train only low-rank adapters and the classifier head (Hu et al., 2022). Absent: train the whole model."""
+
+    rank: int = Field(8, ge=1, le=1024, description="The rank r.")
+    alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / r. Default: r.")
+    freeze_a: bool = Field(False, description="Train and send only B (Sun et al., 2024).")
+    targets: list[str] | None = Field(None, description="Ends of layer names. Default: all that can be, but the head.")

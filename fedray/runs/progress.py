@@ -1,0 +1,115 @@
+"""What a run prints: its settings, its rounds and its result."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fedray.data.dataset import Dataset
+from fedray.tasks.metrics import METRICS
+from fedray.federation.experiment import Experiment
+from fedray.base.parts import Part
+from fedray.settings.schema import Settings
+from fedray.storage.state import Record
+from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table
+from fedray.base import places
+from fedray.storage.folder import RunFolder
+
+
+class Display:
+    """Prints nothing."""
+
+    def start(self, experiment: Experiment, dataset: Dataset, where: str) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def rounds(self, settings: Settings, last: Record) -> Iterator[Callable[[Record], None]]:
+        yield lambda record: None
+
+    def finish(self, settings: Settings, folder: RunFolder) -> None:
+        pass
+
+
+class Printed(Display):
+    """A progress bar in a terminal, and a line a round in a log."""
+
+    def start(self, experiment: Experiment, dataset: Dataset, where: str) -> None:
+        show_pairs({**summary(experiment, dataset), "Runs on": where, "Output": str(experiment.settings.output)})
+        for note in experiment.notes:
+            console().print(f"Note: {note}")
+
+    @contextlib.contextmanager
+    def rounds(self, settings: Settings, last: Record) -> Iterator[Callable[[Record], None]]:
+        screen, spent, accuracy = console(), settings.spent(last), ""
+        if last:
+            screen.print(f"Continuing after round {last['round']}.")
+        with progress_bar("Training", 1 - spent or 1, hidden=not (screen.is_terminal or screen.is_jupyter)) as advance:
+
+            def show(record: Record) -> None:
+                nonlocal spent, accuracy
+                title = f"round {record['round']}/{settings.rounds}"
+                measured = f"  val accuracy {record['val_accuracy']:.1%}" if "val_accuracy" in record else ""
+                accuracy, before, spent = measured or accuracy, spent, settings.spent(record)
+                if screen.is_terminal or screen.is_jupyter:
+                    advance(spent - before, title + accuracy)
+                else:
+                    print(
+                        f"{title}  {record['sim_seconds']:.1f} simulated s  accepted {record['accepted']}  "
+                        f"dropped {record['dropped']}  loss {number(record['train_loss'])}{measured}",
+                        flush=True,
+                    )
+
+            yield show
+
+    def finish(self, settings: Settings, folder: RunFolder) -> None:
+        result = folder.read("result.json")
+        rows = {"validation": (result, "val"), "test": (result, "test")}
+        rows[f"test at best round ({result['best_round']})"] = (result, "best_test")
+        for site, scores in folder.read("details.json").get("sites", {}).items():
+            rows[f"test at {site}"] = (scores, "test")
+        console().print()
+        show_table(
+            ["", "accuracy", "balanced", "AUC", "loss"],
+            [[name, *(number(row[f"{key}_{metric}"]) for metric in METRICS)] for name, (row, key) in rows.items()],
+        )
+        pairs = {
+            "Worst tenth": f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients",
+            "Time": "{rounds} rounds, {sim_seconds:,.1f} simulated s, {wall_seconds:.1f} s".format_map(result),
+            "Traffic": f"{byte_size(result['bytes_up'])} up, {byte_size(result['bytes_down'])} down",
+            "Output": str(folder.path),
+        }
+        if result["mlflow_run_id"]:
+            pairs["MLflow"] = f"run {result['mlflow_run_id']} in {places.redact(str(settings.tracking.uri))}"
+        show_pairs(pairs)
+
+
+def number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+
+
+def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
+    settings, sizes, layout = experiment.settings, experiment.sizes, experiment.layout
+    assert layout
+    lora = f", LoRA of rank {settings.lora.rank}" if settings.lora else ""
+    return {
+        **dataset.summary(settings.data.name),
+        "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} images, {settings.cohort:,} a round",
+        "Partition": describe(settings.partition),
+        "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters",
+        "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
+        **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
+    }
+
+
+_PARTS = ("algorithm", "weighting", "server", "schedule", "compression", "devices")
+
+
+def describe(part: Part) -> str:
+    numbers = [key for key in ("alpha", "mu", "q", "mixing", "buffer", "fraction") if key in type(part).model_fields]
+    details = _changed(part, "kind", *numbers).removeprefix(f"kind {part.kind}").removeprefix(", ")
+    return f"{part.kind} ({details})" if details else part.kind
+
+
+def _changed(section: Any, *always: str) -> str:
+    """The keys that are not at their defaults, and those always worth showing."""
+    shown = set(always) | section.model_dump(exclude_defaults=True).keys()
+    return ", ".join(f"{key} {value}" for key, value in section if key in shown and value is not None)

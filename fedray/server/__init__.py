@@ -1,0 +1,1 @@
+"""This code runs in the server actor, which never loads PyTorch."""

@@ -1,0 +1,119 @@
+"""The run folder, which is the record of a run."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from fedray.base import files
+from fedray.base.errors import InputError
+from fedray.storage.state import Event, Record
+
+FORMAT = 1
+_LOGS = ("history.jsonl", "events.jsonl")
+_RESULTS = (*_LOGS, "model.safetensors", "model.json", "result.json", "report.html", "partition.json")
+_LOCK = ".lock"
+
+
+def check_vacant(path: Path) -> None:
+    if (path / "config.yaml").exists():
+        raise InputError(f"output: {path} holds another run. Choose a new folder, or continue it with fedray resume.")
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"output: {nearest} is not a folder that can be written to. Choose another place.")
+    # A run that was killed before it wrote its config.yaml has only its own first files here.
+    results = () if (path / "checkpoint/run.json").exists() else _RESULTS
+    if taken := [name for name in results if (path / name).exists()]:
+        raise InputError(f"output: {path} already has a {taken[0]}, which would be overwritten. Choose a new folder.")
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Hold a folder against other processes. The system lets go of it if this one dies."""
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{path} is in use by a run that is still live. Stop it, or wait for it.") from None
+    except OSError as error:
+        raise InputError(f"output: cannot write to {path}: {error.strerror}. Choose another place.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    def read(self, name: str) -> Any:
+        """One of the folder's JSON files."""
+        try:
+            content = files.read_json(self.path / name)
+        except (OSError, ValueError):
+            problem = f"its {name} is missing or damaged" if self.config.exists() else "it has no config.yaml"
+            raise InputError(f"{self.path} is not a whole run folder: {problem}.") from None
+        if isinstance(content, dict) and content.get("format", FORMAT) > FORMAT:
+            raise InputError(f"{self.path} was written by a newer fedray, in format {content['format']}. Upgrade.")
+        return content
+
+    def class_counts(self) -> np.ndarray:
+        """Each client's training images of each class, as clients × classes."""
+        return np.array(self.read("class_counts.json"))
+
+    def history(self, after: int = 0) -> list[Record]:
+        return self._lines(_LOGS[0], after)
+
+    def events(self) -> list[dict[str, Any]]:
+        return self._lines(_LOGS[1], 0)
+
+    def append(self, records: list[Record], events: list[Event]) -> dict[str, int]:
+        """Add lines to the two logs. Returns their new sizes."""
+        sizes = {}
+        for name, lines in zip(_LOGS, (records, map(vars, events))):
+            with (self.path / name).open("ab") as file:
+                file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+                sizes[name] = file.tell()
+        return sizes
+
+    def rewind(self, sizes: dict[str, int]) -> None:
+        for name in _LOGS:
+            with (self.path / name).open("ab") as file:
+                file.truncate(sizes.get(name, 0))
+
+    def sync_logs(self) -> None:
+        for name in _LOGS:
+            files.sync(self.path / name)
+
+    def write_details(self, details: dict[str, Any]) -> None:
+        files.write_json(self.path / "details.json", details)
+
+    def write_files(self, contents: dict[str, bytes]) -> None:
+        for name, content in contents.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            files.write(self.path / name, content)
+
+    def _lines(self, name: str, after: int) -> list[dict[str, Any]]:
+        path = self.path / name
+        whole_lines = path.read_bytes().split(b"\n")[after:-1] if path.exists() else []
+        return json.loads(b"[" + b",".join(whole_lines) + b"]")

@@ -1,0 +1,87 @@
+"""A finished run is read back from its folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from fedray.prediction import Predictor
+
+
+class Run(Mapping[str, Any]):
+    """A finished run. Index it as you would its `result.json`: `run["test_accuracy"]`."""
+
+    def __init__(self, folder: str | os.PathLike[str], keep_alive: Any = None) -> None:
+        from fedray.storage.folder import RunFolder
+
+        self.folder = Path(folder).absolute()
+        self._files = RunFolder(self.folder)
+        self.result: dict[str, Any] = self._files.read("result.json")
+        self._keep_alive = keep_alive
+
+    def __getitem__(self, key: str) -> Any:
+        return self.result[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.result)
+
+    def __len__(self) -> int:
+        return len(self.result)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, rounds={self['rounds']}, val_accuracy={self['val_accuracy']:.4f})"
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row a round."""
+        import pandas as pd
+
+        return pd.DataFrame(self._files.history())
+
+    @property
+    def events(self) -> pd.DataFrame:
+        """A row a client job."""
+        import pandas as pd
+
+        return pd.DataFrame(self._files.events())
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """Test results by class, client and site."""
+        return self._files.read("details.json")
+
+    @property
+    def model(self) -> nn.Module:
+        """The final model, on the CPU and in eval mode, with any LoRA merged."""
+        return self._predictor.module
+
+    @property
+    def best_model(self) -> nn.Module:
+        """The model of `best_round`, in the same form."""
+        return self._best_predictor.module
+
+    def predict(self, images: Any, *, best: bool = False) -> pd.DataFrame:
+        """Class probabilities for an array, an image file, a folder, a table of paths or an `.npz`.
+
+        They come from the final model or, with `best`, from the model of `best_round`.
+        """
+        return (self._best_predictor if best else self._predictor).table(images)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        from fedray.prediction import Predictor
+
+        return Predictor(self._files)
+
+    @cached_property
+    def _best_predictor(self) -> Predictor:
+        from fedray.prediction import Predictor
+
+        return Predictor(self._files, best=True)

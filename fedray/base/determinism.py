@@ -1,4 +1,4 @@
-"""Same settings, same bytes: pinned threads and seeded global generators, both put back afterwards."""
+"""The same settings give the same bytes only with a fixed thread count and seeded global generators."""
 
 import contextlib
 import functools
@@ -14,13 +14,18 @@ from torch.utils import deterministic
 
 CPU = torch.device("cpu")
 _FILL = "fill_uninitialized_memory"
-"""On, it costs a kernel for each new tensor."""
+"""With deterministic algorithms this flag makes PyTorch fill each new tensor, which costs a GPU kernel each time."""
 
 
 @contextlib.contextmanager
 def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
-    """Models draw their first weights and their dropout from the global generators."""
-    seed, states = int(rng.integers(2**32)), (random.getstate(), np.random.get_state())
+    """Seed the global generators from `rng`, and restore them afterwards.
+
+    Models draw their initial weights and their dropout from the global generators.
+    """
+    seed = int(rng.integers(2**32))
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -30,21 +35,23 @@ def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[Non
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
 def pinned(threads: int, device: torch.device = CPU, strict: bool = True) -> Iterator[None]:
-    """The order of a sum, and so its last bits, depends on the thread count and on a GPU's choice of kernels.
+    """Fix the thread count and a GPU's choice of kernels, and restore both afterwards.
 
-    Attention keeps to one order only if `strict`, but then an operation that cannot keep to one raises.
+    The order of a sum, and so its last bits, depends on them. On a GPU, attention keeps to one order only if `strict`.
+    But then an operation that has no deterministic kernel raises, where it would otherwise warn.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         undo.enter_context(_blas().limit(limits=threads))
-        undo.enter_context(np.errstate(all="ignore"))  # What is not finite is rejected, and reported in words.
+        # NumPy need not warn, since an update that is not finite is rejected and reported.
+        undo.enter_context(np.errstate(all="ignore"))
         undo.enter_context(torch.enable_grad())
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -52,12 +59,12 @@ def pinned(threads: int, device: torch.device = CPU, strict: bool = True) -> Ite
             torch.use_deterministic_algorithms(True, warn_only=not strict)
             undo.callback(setattr, deterministic, _FILL, getattr(deterministic, _FILL))
             setattr(deterministic, _FILL, False)
-            undo.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+            undo.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
         yield
 
 
 def borrow(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A tensor on an array that may be read-only shared memory. It must not be written to."""
+    """Return an array as a tensor, which must not be written to: on the CPU it may view read-only shared memory."""
     with contextlib.nullcontext() if array.flags.writeable else warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array).to(device, non_blocking=True)
 

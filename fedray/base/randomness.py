@@ -1,4 +1,4 @@
-"""Random numbers, derived from the run's seed and what they are for."""
+"""All random numbers are derived from the run's seed and from what they are for."""
 
 import zlib
 
@@ -6,5 +6,5 @@ import numpy as np
 
 
 def stream(seed: int, purpose: str, *keys: int) -> np.random.Generator:
-    """A generator of its own for each purpose and key, so that no draw depends on any other."""
+    """Return a separate generator for each purpose and keys, so that no draw depends on any other."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *keys])

@@ -1,4 +1,4 @@
-"""An update → bytes → an update."""
+"""A compressor encodes a client's update as the bytes that are uploaded, and decodes them again."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,16 +13,18 @@ from fedray.base.vectors import STRETCH, Vector, share_of
 from fedray.methods.elias_fano import EliasFano
 
 Payload = bytes | memoryview
+_SAMPLE_STRIDE = 61
+"""`largest` samples entries that are so far apart. A prime does not fall into step with a tensor's axes."""
 
 
 class Compressor(Part):
-    """Turns a float32 vector of `size` entries into exactly `length(size)` bytes, and back."""
+    """A compressor turns a float32 vector of `size` entries into exactly `length(size)` bytes, and back."""
 
     error_feedback: bool = Field(True, description="Add what compression left out to the client's next update.")
 
     @abstractmethod
     def length(self, size: int) -> int:
-        """The bytes of an upload. It follows from the settings alone, so that time can be planned."""
+        """Return the bytes of an upload. They must follow from the settings alone, since upload times are planned."""
 
     @abstractmethod
     def encode(self, vector: Vector, rng: np.random.Generator) -> Payload: ...
@@ -31,7 +33,10 @@ class Compressor(Part):
     def decode(self, payload: Payload, size: int) -> Vector: ...
 
     def transmit(self, vector: Vector, size: int, make_rng: Callable[[], np.random.Generator]) -> Vector:
-        """Encode and decode the first entries of a vector of `size`; the rest are weights that cannot change."""
+        """Return what the server decodes when a client encodes `vector`.
+
+        `vector` holds the first entries of an update of `size`. The rest are zero, being weights that cannot change.
+        """
         payload = bytes(self.encode(np.pad(vector, (0, size - len(vector))), make_rng()))
         if len(payload) != self.length(size):
             raise RunError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
@@ -63,7 +68,10 @@ class Dense(Compressor):
 
 
 class Sparse(Compressor):
-    """Sends the Q entries of largest magnitude: their places in Elias-Fano code, then their values."""
+    """These compressors send the Q entries of largest magnitude: their indices in Elias-Fano code, then their values.
+
+    If that would be no shorter than the whole vector, they send the whole vector with zeros for the other entries.
+    """
 
     q: Share | None = Field(None, description="Q as a share of the trainable entries; 0.01 unless `count` is set.")
     count: PositiveInt | None = Field(None, description="Q as a number of entries.")
@@ -74,7 +82,8 @@ class Sparse(Compressor):
         return one_of(given, "q", 0.01, "count")
 
     @abstractmethod
-    def values_length(self, kept: int) -> int: ...
+    def values_length(self, kept: int) -> int:
+        """Return the bytes that `pack` makes of `kept` values."""
 
     @abstractmethod
     def pack(self, values: Vector) -> bytes: ...
@@ -101,19 +110,21 @@ class Sparse(Compressor):
         return self._decode(self._encode(vector, size), size, len(vector))
 
     def _encode(self, vector: Vector, size: int) -> Payload:
-        code, length = self._code(size), self.length(size)
-        places = largest(vector, code.capacity)
-        values = self.pack(vector[places])
+        code = self._code(size)
+        length = self.length(size)
+        indices = largest(vector, code.capacity)
+        values = self.pack(vector[indices])
         if length < 4 * size:
-            return (code.encode(places) + values).ljust(length, b"\0")
-        return _scatter(places, self.unpack(values, len(places)), size).tobytes()
+            return (code.encode(indices) + values).ljust(length, b"\0")
+        return _scatter(indices, self.unpack(values, len(indices)), size).tobytes()
 
     def _decode(self, payload: Payload, size: int, wanted: int) -> Vector:
+        """Return the first `wanted` entries of the vector of `size` that a payload holds."""
         if len(payload) == 4 * size:
             return np.frombuffer(payload, np.float32, wanted)
         code = self._code(size)
-        places = code.decode(payload[: code.length])
-        return _scatter(places, self.unpack(payload[code.length :], len(places)), wanted)
+        indices = code.decode(payload[: code.length])
+        return _scatter(indices, self.unpack(payload[code.length :], len(indices)), wanted)
 
 
 class TopQ(Sparse):
@@ -145,40 +156,47 @@ class Binary(Sparse):
 
     def unpack(self, payload: Payload, count: int) -> Vector:
         scale = np.frombuffer(payload, np.float32, 1)
-        return np.where(np.unpackbits(np.frombuffer(payload, np.uint8, offset=4), count=count), -scale, scale)
+        is_negative = np.unpackbits(np.frombuffer(payload, np.uint8, offset=4), count=count)
+        return np.where(is_negative, -scale, scale)
 
 
 def largest(vector: Vector, count: int) -> np.ndarray:
-    """The places of the `count` largest magnitudes, in order. Ties go to the lower index; zeros are left out."""
-    # A threshold from a sample leaves few survivors to select among, and is checked before it is trusted.
-    sample = np.abs(vector[::61])
-    rank = len(sample) - int(1.25 * count / 61) - 16
+    """Return the indices of the `count` largest magnitudes, in increasing order.
+
+    A tie goes to the lower index. Zeros are left out, so there may be fewer than `count`.
+    """
+    # A sample gives a threshold that somewhat more than `count` entries should pass, which leaves few to select among.
+    sample = np.abs(vector[::_SAMPLE_STRIDE])
+    passing_in_sample = int(1.25 * count / _SAMPLE_STRIDE) + 16
+    rank = len(sample) - passing_in_sample
     threshold = np.partition(sample, rank)[rank] if rank > 0 else 0
-    places, magnitudes = _above(vector, threshold)
-    if len(places) < count and threshold > 0:
-        places, magnitudes = _above(vector, 0)
-    if len(places) <= count:
-        return places
-    cut = np.partition(magnitudes, -count)[-count]
-    keep = magnitudes > cut
-    keep[np.flatnonzero(magnitudes == cut)[: count - np.count_nonzero(keep)]] = True
-    return places.compress(keep)
+    indices, magnitudes = _above(vector, threshold)
+    if len(indices) < count and threshold > 0:  # The sample was misleading.
+        indices, magnitudes = _above(vector, 0)
+    if len(indices) <= count:
+        return indices
+    smallest_kept = np.partition(magnitudes, -count)[-count]
+    keep = magnitudes > smallest_kept
+    ties = np.flatnonzero(magnitudes == smallest_kept)
+    keep[ties[: count - np.count_nonzero(keep)]] = True
+    return indices.compress(keep)
 
 
 def _above(vector: Vector, threshold: float) -> tuple[np.ndarray, Vector]:
-    """The places and magnitudes that pass. Each stretch is read from memory once."""
-    places, magnitudes = [], []
-    for start in range(0, len(vector), STRETCH):
+    """Return the indices and the magnitudes of the entries whose magnitude is above a threshold."""
+    indices = []
+    magnitudes = []
+    for start in range(0, len(vector), STRETCH):  # A stretch stays in the cache, so memory is read only once.
         stretch = np.abs(vector[start : start + STRETCH])
         passing = np.flatnonzero(stretch > threshold)
-        places.append(passing + start)
+        indices.append(passing + start)
         magnitudes.append(stretch.take(passing))
-    return np.concatenate(places), np.concatenate(magnitudes)
+    return np.concatenate(indices), np.concatenate(magnitudes)
 
 
-def _scatter(places: np.ndarray, values: Vector, size: int) -> Vector:
+def _scatter(indices: np.ndarray, values: Vector, size: int) -> Vector:
     vector = np.zeros(size, np.float32)
-    vector[places] = values
+    vector[indices] = values
     return vector
 
 

@@ -1,4 +1,4 @@
-"""The combined update → the next model."""
+"""A server optimiser turns the clients' combined update into the step that the model takes."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -11,15 +11,20 @@ from fedray.base.vectors import Vector
 
 
 class ServerOptimiser(Part):
+    """This is the base of the server's update rules."""
+
     lr: PositiveFloat = Field(
         1.0, description="The server's learning rate; momentum's is 0.1 under fedbuff and feddyn."
     )
     cautious_lr: ClassVar[float | None] = None
-    """The default rate under methods whose updates lag already, where momentum at the usual rate overshoots."""
+    """This is the default rate under methods whose updates already lag, where momentum at the usual rate overshoots."""
 
     @abstractmethod
     def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
-        """The model moves by `lr` times the result. `state` starts empty; assign to it to remember a vector."""
+        """Return the direction of the step for the combined update `delta`. The model moves by `lr` times the result.
+
+        `state` starts empty. A vector that is put there is kept for the next step.
+        """
 
 
 class Sgd(ServerOptimiser):
@@ -44,7 +49,7 @@ class Momentum(ServerOptimiser):
 
 
 class Adaptive(ServerOptimiser):
-    """The frame of Reddi et al. (2021), without bias correction."""
+    """The optimisers of Reddi et al. (2021) differ only in their second moment. They have no bias correction."""
 
     lr: PositiveFloat = Field(0.01, description="The server's learning rate; 0.003 under fedbuff and feddyn.")
     cautious_lr = 0.003
@@ -52,11 +57,13 @@ class Adaptive(ServerOptimiser):
     tau: PositiveFloat = Field(1e-3, description="Added to the root of the second moment; larger is less adaptive.")
 
     @abstractmethod
-    def second_moment(self, last: Vector, square: Vector) -> Vector: ...
+    def second_moment(self, last: Vector, square: Vector) -> Vector:
+        """Return the new second moment, from the last one and the square of the combined update."""
 
     def direction(self, delta: Vector, state: dict[str, Vector]) -> Vector:
         state["first"] = self.beta1 * state.get("first", 0) + (1 - self.beta1) * delta
-        state["second"] = self.second_moment(state.get("second", np.array(self.tau**2, delta.dtype)), delta**2)
+        initial_second = np.array(self.tau**2, delta.dtype)
+        state["second"] = self.second_moment(state.get("second", initial_second), delta**2)
         return state["first"] / (np.sqrt(state["second"]) + self.tau)
 
 

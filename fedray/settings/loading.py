@@ -1,4 +1,4 @@
-"""From a file, a dictionary and overrides to validated settings, or a message that names the key."""
+"""Loading turns a file or a dictionary, and any overrides, into validated settings. An error names the faulty key."""
 
 import difflib
 import os
@@ -18,14 +18,17 @@ S = TypeVar("S", bound=Section)
 
 
 def read(source: SettingsSource) -> tuple[Mapping[str, Any], Path]:
-    """What a source holds, and the folder that its paths start from."""
+    """Return what a source holds, and the folder that its relative paths start from."""
     if source is None or isinstance(source, Mapping):
         return source or {}, Path.cwd()
-    return yaml_files.read(Path(source).expanduser()), Path(source).expanduser().absolute().parent
+    path = Path(source).expanduser()
+    return yaml_files.read(path), path.absolute().parent
 
 
 def load(source: SettingsSource = None, *overrides: Mapping[str, Any] | None) -> Settings:
-    tree = trees.normalise(*read(source))
+    """Return a run's settings. The overrides apply in order, and their paths start from the working folder."""
+    given, folder = read(source)
+    tree = trees.normalise(given, folder)
     for layer in overrides:
         tree = trees.merge(tree, trees.normalise(layer or {}, Path.cwd()))
     return validate(Settings, tree)
@@ -35,19 +38,24 @@ def validate(section: type[S], tree: Mapping[str, Any]) -> S:
     try:
         return section.model_validate(tree)
     except ValidationError as error:
-        raise InputError(_explain(error.errors()[0], section is Settings)) from None
+        raise InputError(_explain(error.errors()[0], whole_run=section is Settings)) from None
 
 
 def _explain(error: Any, whole_run: bool) -> str:
+    """Turn one of pydantic's errors into a message that begins with the dotted key."""
     path = [str(step) for step in error["loc"]]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, BadKey):
         path.append(cause.key)
     key = ".".join(path)
-    if isinstance(cause, UnknownKey) and whole_run and (elsewhere := _elsewhere(key, "Did you mean" in str(cause))):
-        return f"{key}: unknown key. Did you mean {elsewhere}?"
-    if isinstance(cause, UnknownKey) and len(path) > 1:
-        return f"{key}: {str(cause).replace('mean ', 'mean ' + '.'.join(path[:-1]) + '.')}"
+    if isinstance(cause, UnknownKey):
+        has_suggestion = "Did you mean" in str(cause)
+        if whole_run and (elsewhere := _keys_elsewhere(key, has_suggestion)):
+            return f"{key}: unknown key. Did you mean {elsewhere}?"
+        if len(path) > 1:
+            # A section suggests its own keys without its name in front.
+            section = ".".join(path[:-1])
+            return f"{key}: " + str(cause).replace("mean ", f"mean {section}.")
     if cause is not None:
         return f"{key}: {cause}" if key else str(cause)
     if error["type"] == "missing":
@@ -57,10 +65,14 @@ def _explain(error: Any, whole_run: bool) -> str:
     return f"{key}: {error['msg'].replace('Input should', 'it should')}, not {error['input']!r:.80}."
 
 
-def _elsewhere(key: str, near_in_section: bool) -> str:
-    """Keys of other sections or kinds that the user may have meant."""
+def _keys_elsewhere(key: str, has_suggestion: bool) -> str:
+    """Return the keys of any section or kind that the user may have meant, joined by "or".
+
+    Keys of the same name come first. A similar spelling counts only if the key's own section had none to suggest.
+    """
     known = {f"{name}.{field}" for name, kinds in sections().items() for kind in kinds for field in kind.model_fields}
-    same_name = sorted(other for other in known if other.endswith("." + key.rpartition(".")[2]))
-    if same_name or near_in_section:
+    last_name = key.rpartition(".")[2]
+    same_name = sorted(other for other in known if other.endswith(f".{last_name}"))
+    if same_name or has_suggestion:
         return " or ".join(same_name)
-    return "".join(difflib.get_close_matches(key, known, n=1, cutoff=0.8))
+    return " or ".join(difflib.get_close_matches(key, known, n=1, cutoff=0.8))

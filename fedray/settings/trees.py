@@ -1,4 +1,4 @@
-"""Settings as nested dictionaries, before they are validated: dotted keys, overrides and relative paths."""
+"""Before they are validated, settings are a tree of dictionaries. This resolves dotted keys, overrides and paths."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,15 +17,19 @@ from fedray.settings.schema import choices, sections
 
 Tree = dict[str, Any]
 _PATHS = ("output", "data.root", "partition.path", "model.weights", "devices.path")
+"""The values of these keys are paths."""
 _SOURCES = ("data.name", "weighting.data")
+"""The values of these keys name data: a built-in data set, a path, or a reference to a user's code."""
+_VERBATIM = (*_PATHS, *_SOURCES, "tracking.experiment", "tracking.uri")
+"""On the command line, the values of these keys are text and not YAML."""
 
 
 def normalise(given: Mapping[str, Any], folder: Path) -> Tree:
-    """Plain nested values, with shorthands written out and paths taken from `folder`."""
+    """Return a tree of plain values, with shorthands written out and relative paths taken from `folder`."""
     tree: Tree = {}
     for key, value in flatten(given).items():
         if key in sections() and value is None and key != "lora":
-            value = {}
+            value = {}  # An empty section means its defaults, but an empty `lora` means no LoRA.
         elif isinstance(value, str):
             key = in_full(key)
         elif key == "lora" and isinstance(value, bool):
@@ -35,24 +39,31 @@ def normalise(given: Mapping[str, Any], folder: Path) -> Tree:
 
 
 def in_full(key: str) -> str:
-    """The key that a section stands for when it is given one word."""
-    return f"{key}.kind" if key in choices() else f"{key}.name" if key in ("data", "model") else key
+    """Return the key that a section stands for when it is given one word. Any other key stands for itself."""
+    if key in choices():
+        return f"{key}.kind"
+    if key in ("data", "model"):
+        return f"{key}.name"
+    return key
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    """Dotted keys. Below the second level a mapping is one value, whose own keys are the user's text."""
+    """Return the values under dotted keys. Below the second level a mapping is one value, whose keys are the user's."""
     flat: Tree = {}
     for name, given in tree.items():
-        key, value = f"{prefix}{name}", plain(given)
-        inner = flatten(value, f"{key}.") if isinstance(value, dict) and value and "." not in key else {key: value}
-        if repeated := inner.keys() & flat.keys():
+        key = f"{prefix}{name}"
+        value = plain(given)
+        is_section = isinstance(value, dict) and len(value) > 0 and "." not in key
+        entries = flatten(value, f"{key}.") if is_section else {key: value}
+        if repeated := entries.keys() & flat.keys():
             raise InputError(f"{min(repeated)} is set twice. Keep one.")
-        flat.update(inner)
+        flat.update(entries)
     return flat
 
 
 def put(tree: Tree, key: str, value: Any) -> None:
-    *parents, last = key.split(".", 2)
+    """Set a dotted key in a tree. An empty mapping leaves a section that is already there as it is."""
+    *parents, last = key.split(".", maxsplit=2)
     for name in parents:
         if not isinstance(tree.get(name), dict):
             if tree.get(name) is not None:
@@ -64,32 +75,34 @@ def put(tree: Tree, key: str, value: Any) -> None:
 
 
 def merge(base: Tree, overrides: Tree) -> Tree:
-    """Overrides win. One that changes a section's `kind` drops the base's keys in that section."""
+    """Return the base with the overrides applied. Changing a section's `kind` drops the base's keys in that section."""
     merged = dict(base)
     for name, value in overrides.items():
         old = base.get(name)
         if isinstance(old, dict) and isinstance(value, dict):
-            usual = choices()[name].default if name in choices() else None
-            if "kind" not in value or value["kind"] == old.get("kind", usual):
+            default_kind = choices()[name].default if name in choices() else None
+            if "kind" not in value or value["kind"] == old.get("kind", default_kind):
                 value = {**old, **value}
         merged[name] = value
     return merged
 
 
 def parse_overrides(words: Iterable[str]) -> Tree:
-    """`key=value` words as dotted keys."""
+    """Turn the `key=value` words of a command line into values under dotted keys."""
     overrides: Tree = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise InputError(f"{word!r} is not key=value. A settings file, if any, comes first.")
-        verbatim = key.removeprefix("base.") in (*_PATHS, *_SOURCES, "tracking.experiment", "tracking.uri")
-        overrides[key] = text if verbatim and text not in ("", "null") else yaml_files.parse(text, word)
+        if key.removeprefix("base.") in _VERBATIM and text not in ("", "null"):
+            overrides[key] = text
+        else:
+            overrides[key] = yaml_files.parse(text, word)
     return overrides
 
 
 def plain(value: Any) -> Any:
-    """A Python caller's value as YAML would give it."""
+    """Return a Python caller's value as a YAML file would give it."""
     if isinstance(value, Section):
         dump = value.model_dump(exclude_unset=True)
         if isinstance(value, Part):
@@ -112,7 +125,7 @@ def absolute(path: str, folder: Path) -> str:
 
 
 def anchor(key: str, text: Any, folder: Path) -> Any:
-    """A key's value, taken from `folder` if it is a path."""
+    """Return a key's value with any relative path in it taken from `folder`, and a built-in data set in lower case."""
     if not isinstance(text, str):
         return text
     if references.is_reference(text) and (key.endswith(".kind") or key in ("model.name", *_SOURCES)):

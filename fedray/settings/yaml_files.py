@@ -1,8 +1,9 @@
-"""Reading and writing YAML 1.2, in which `1e-3` is a number and `no` is text."""
+"""Settings files are read and written as YAML 1.2, in which `1e-3` is a number and `no` is text."""
 
 import io
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError, events
 
@@ -17,56 +18,81 @@ MAX_VALUES = 50_000
 def read(path: Path) -> dict[str, Any]:
     tree = parse(read_text(path, MAX_BYTES), str(path))
     if not isinstance(tree, dict):
-        raise InputError(
-            f"{path} {'is empty, and ' * (tree is None)}must hold `key: value` lines, with a space after each colon."
-        )
+        emptiness = "is empty, and " if tree is None else ""
+        raise InputError(f"{path} {emptiness}must hold `key: value` lines, with a space after each colon.")
     return tree
 
 
 def parse(text: str, source: str) -> Any:
+    """Return the value of a YAML text. An error message begins with `source`."""
     try:
         _check_extent(text, source)
         return YAML(typ="safe", pure=True).load(text)
+    except InputError:
+        raise
     except (YAMLError, ValueError, TypeError) as error:
-        if isinstance(error, InputError):
-            raise
         mark = getattr(error, "problem_mark", None)
+        where = f"{source}, line {mark.line + 1}" if mark else source
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         advice = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
-        raise InputError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
+        raise InputError(f"{where}: {problem}.{advice}") from None
 
 
 def dumps(tree: Any) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    """Return a tree as YAML in block style, with its keys in their own order."""
+    yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = 4096
+    text = io.StringIO()
     yaml.dump(tree, text)
     return text.getvalue()
 
 
+class _Extent(NamedTuple):
+    """A node holds so many values, itself included, and so many levels of collections."""
+
+    values: int
+    depth: int
+
+
+_SCALAR = _Extent(values=1, depth=0)
+
+
+@dataclass
+class _OpenCollection:
+    """This is a mapping or a list whose end the parser has not yet reached."""
+
+    anchor: str | None
+    values_before: int
+    deepest_child: int = 0
+
+
 def _check_extent(text: str, source: str) -> None:
-    """Measure the document as it would be with its aliases written out, without building it."""
-    anchored: dict[str, tuple[int, int]] = {}
-    opened: list[list[Any]] = [[None, 0, 0]]
-    total = 0
+    """Refuse a document that would be too large or too deep with its aliases written out, without building it."""
+    extents_by_anchor: dict[str | None, _Extent] = {}
+    open_collections: list[_OpenCollection] = []
+    values = 0
     for event in YAML(typ="safe", pure=True).parse(text):
-        height = 0
+        depth = 0  # This is the depth of the node that the event completes.
         if isinstance(event, events.CollectionStartEvent):
-            anchored.pop(event.anchor, None)
-            opened.append([event.anchor, total, 0])
-            total += 1
+            extents_by_anchor.pop(event.anchor, None)
+            open_collections.append(_OpenCollection(event.anchor, values))
+            values += 1
         elif isinstance(event, events.CollectionEndEvent):
-            name, before, inner = opened.pop()
-            height = inner + 1
-            anchored[name] = (total - before, height)
+            collection = open_collections.pop()
+            depth = collection.deepest_child + 1
+            extents_by_anchor[collection.anchor] = _Extent(values - collection.values_before, depth)
         elif isinstance(event, events.AliasEvent):
-            if any(name == event.anchor for name, *_ in opened):
+            if any(collection.anchor == event.anchor for collection in open_collections):
                 raise InputError(f"{source}: the alias *{event.anchor} lies inside itself. Write it out.")
-            count, height = anchored.get(event.anchor, (1, 0))
-            total += count
+            extent = extents_by_anchor.get(event.anchor, _SCALAR)
+            depth = extent.depth
+            values += extent.values
         elif isinstance(event, events.ScalarEvent):
-            total += 1
-        opened[-1][2] = max(opened[-1][2], height)
-        if len(opened) - 1 + height > MAX_DEPTH or total > MAX_VALUES:
+            values += 1
+        if open_collections:
+            parent = open_collections[-1]
+            parent.deepest_child = max(parent.deepest_child, depth)
+        if len(open_collections) + depth > MAX_DEPTH or values > MAX_VALUES:
             raise InputError(f"{source} is past the limit of {MAX_DEPTH} levels and {MAX_VALUES:,} values.")

@@ -1,4 +1,4 @@
-"""How fast each client computes and communicates."""
+"""A client's device decides how fast the client computes and communicates."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from fedray.base.errors import InputError
 from fedray.base.parts import BadKey, Choice, Decay, Part, Share
-from fedray.data.readers.tables import Table
+from fedray.data.readers.tables import Row, Table
 
 SPEEDS = ("samples_per_second", "upload_mbps", "download_mbps")
+_OPTIONAL_COLUMNS = ("latency_seconds", "dropout")
+_MEGABITS_PER_BYTE = 8e-6
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """One entry for each client."""
+    """This describes all the clients' devices. Each array has an entry for each client."""
 
     samples_per_second: np.ndarray
     upload_mbps: np.ndarray
@@ -26,17 +28,20 @@ class Fleet:
     dropout: np.ndarray
 
     def durations(self, samples: np.ndarray, bytes_down: int, bytes_up: int) -> np.ndarray:
-        transfer = 8e-6 * (bytes_down / self.download_mbps + bytes_up / self.upload_mbps)
+        """Return the seconds that a job takes on each client, if it trains on so many samples."""
+        transfer = _MEGABITS_PER_BYTE * (bytes_down / self.download_mbps + bytes_up / self.upload_mbps)
         return self.latency_seconds + transfer + samples / self.samples_per_second
 
 
 class Devices(Part):
+    """This is the base of the ways to give each client a device."""
+
     @abstractmethod
     def fleet(self, clients: int, rng: np.random.Generator) -> Fleet: ...
 
 
 class Scaled(Devices):
-    """Devices that are faster or slower copies of a typical one."""
+    """These devices are faster or slower copies of a typical one."""
 
     samples_per_second: PositiveFloat = Field(200.0, description="Training speed of the typical device.")
     upload_mbps: PositiveFloat = Field(5.0, description="Its upload rate, in 10⁶ bits a second.")
@@ -46,16 +51,16 @@ class Scaled(Devices):
 
     @abstractmethod
     def factors(self, clients: int, rng: np.random.Generator) -> np.ndarray:
-        """For each client, a factor on its compute speed and one on its bandwidth."""
+        """Return a row for each client, with a factor on its compute speed and one on its bandwidth."""
 
     def fleet(self, clients: int, rng: np.random.Generator) -> Fleet:
         compute, network = self.factors(clients, rng).T
         return Fleet(
-            self.samples_per_second * compute,
-            self.upload_mbps * network,
-            self.download_mbps * network,
-            np.full(clients, self.latency_seconds),
-            np.full(clients, self.dropout),
+            samples_per_second=self.samples_per_second * compute,
+            upload_mbps=self.upload_mbps * network,
+            download_mbps=self.download_mbps * network,
+            latency_seconds=np.full(clients, self.latency_seconds),
+            dropout=np.full(clients, self.dropout),
         )
 
 
@@ -87,12 +92,15 @@ class Tiers(Scaled):
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:
+        # The tolerance lets three shares of 0.33 pass.
         if len(self.shares) != len(self.speeds) or abs(sum(self.shares) - 1) > 0.011:
             raise BadKey("shares", f"give one share for each of the {len(self.speeds)} speeds, with a sum of 1.")
         return self
 
     def factors(self, clients: int, rng: np.random.Generator) -> np.ndarray:
-        tiers = np.searchsorted(np.cumsum(self.shares)[:-1], (rng.permutation(clients) + 0.5) / clients)
+        # Evenly spaced quantiles give each tier its share of the clients as exactly as whole numbers allow.
+        quantiles = (rng.permutation(clients) + 0.5) / clients
+        tiers = np.searchsorted(np.cumsum(self.shares)[:-1], quantiles)
         return np.repeat(np.array(self.speeds)[tiers, None], 2, axis=1)
 
 
@@ -103,7 +111,7 @@ class DeviceTable(Devices):
     path: str = Field(description="A CSV: client, " + ", ".join(SPEEDS) + ", and optionally latency_seconds, dropout.")
 
     def fleet(self, clients: int, rng: np.random.Generator) -> Fleet:
-        table = Table(Path(self.path), ("client", *SPEEDS), ("latency_seconds", "dropout"))
+        table = Table(Path(self.path), ("client", *SPEEDS), _OPTIONAL_COLUMNS)
         found: dict[int, list[float]] = {}
         for row in table.rows:
             client = table.number(row, "client")
@@ -111,12 +119,7 @@ class DeviceTable(Devices):
                 raise row.error(f"client {client:g} is not one of 0 to {clients - 1}. Renumber it, or set clients.")
             if client in found:
                 raise row.error(f"client {client:g} is listed twice. Keep one row.")
-            values = {name: table.number(row, name) for name in (*SPEEDS, "latency_seconds", "dropout")}
-            for name, value in values.items():
-                if value < 0 or (name in SPEEDS and value == 0) or (name == "dropout" and value > 1):
-                    wanted = "above 0" if name in SPEEDS else "from 0 to 1" if name == "dropout" else "0 or more"
-                    raise row.error(f"{name} is {value:g}, and must be {wanted}.")
-            found[int(client)] = list(values.values())
+            found[int(client)] = _read_device(table, row)
         if missing := [client for client in range(clients) if client not in found]:
             raise InputError(
                 f"{self.path} has no row for client {missing[0]} ({len(missing)} of {clients} are missing). "
@@ -126,6 +129,19 @@ class DeviceTable(Devices):
         if (fleet.dropout == 1).all():
             raise InputError(f"{self.path}: every client has a dropout of 1, so nothing would arrive. Lower some.")
         return fleet
+
+
+def _read_device(table: Table, row: Row) -> list[float]:
+    """Return a row's numbers in the order of the fields of `Fleet`."""
+    values = {name: table.number(row, name) for name in (*SPEEDS, *_OPTIONAL_COLUMNS)}
+    for name, value in values.items():
+        if name in SPEEDS and value <= 0:
+            raise row.error(f"{name} is {value:g}, and must be above 0.")
+        if name == "latency_seconds" and value < 0:
+            raise row.error(f"{name} is {value:g}, and must be 0 or more.")
+        if name == "dropout" and not 0 <= value <= 1:
+            raise row.error(f"{name} is {value:g}, and must be from 0 to 1.")
+    return list(values.values())
 
 
 DEVICES = Choice(Devices, (Lognormal, Equal, Tiers, DeviceTable))

@@ -1,4 +1,4 @@
-"""Jobs on a clock. This one is virtual: durations come from the devices, and nothing sleeps."""
+"""A timeline says when each job starts and ends. Its clock is virtual, so nothing sleeps."""
 
 import heapq
 import math
@@ -14,19 +14,23 @@ Status = Literal["accepted", "late", "lost", "rejected", "unused"]
 
 @dataclass(order=True)
 class Job:
-    """One client's download, training and upload. Jobs sort by when they end, and equal times by client."""
+    """A job is one client's download, training and upload. Jobs sort by when they end, and then by client."""
 
     finished: float
     client: int
     serial: int
+    """So many jobs were started before this one."""
     round: int
-    """The round in which it started, which sets its learning rate."""
+    """The job started in this round, which sets its learning rate."""
     version: int
-    """The number of server steps before its download."""
+    """The server had taken so many steps when the client downloaded the model."""
     started: float
     lost: bool
+    """This is set if the client drops out, so that its update never arrives."""
     late: bool = False
+    """This is set if the job was still in flight when its round ended."""
     staleness: int = 0
+    """The server took so many steps while the job was in flight."""
 
     @property
     def arrived(self) -> bool:
@@ -35,7 +39,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Turn:
-    """Jobs that have ended, and whether the server steps once it has taken them in."""
+    """A turn gives the server some jobs that have ended, and says whether it takes a step after them."""
 
     jobs: list[Job]
     step: bool
@@ -43,7 +47,7 @@ class Turn:
 
 @dataclass
 class Clock:
-    """All that a timeline has become."""
+    """This is all the state of a timeline, which a checkpoint saves."""
 
     now: float = 0.0
     round: int = 0
@@ -51,27 +55,33 @@ class Clock:
     jobs_started: int = 0
     arrivals: int = 0
     in_flight: list[Job] = field(default_factory=list)
-    """A heap."""
+    """These jobs have started and not yet ended. The list is a heap."""
 
 
 @dataclass
 class Timeline:
-    """What a schedule acts on."""
+    """A schedule uses a timeline to choose clients, start their jobs and wait for the jobs to end."""
 
     seed: int
     cohort: int
+    """A round has so many clients."""
     durations: np.ndarray
-    """The seconds that a job takes on each client."""
+    """A job takes so many seconds on each client."""
     dropout: np.ndarray
+    """A job is lost with this probability on each client."""
     clock: Clock = field(default_factory=Clock)
 
     def sample_cohort(self) -> list[int]:
+        """Draw the clients of the current round."""
         rng = stream(self.seed, "cohort", self.clock.round)
         return sorted(rng.choice(len(self.durations), self.cohort, replace=False).tolist())
 
     def sample_idle(self) -> int:
+        """Draw one of the clients that have no job in flight."""
         busy = sorted([job.client for job in self.clock.in_flight])
-        client = int(stream(self.seed, "idle", self.clock.jobs_started).integers(len(self.durations) - len(busy)))
+        rng = stream(self.seed, "idle", self.clock.jobs_started)
+        # The draw is a rank among the idle clients. Stepping over each busy client turns it into a client's number.
+        client = int(rng.integers(len(self.durations) - len(busy)))
         for other in busy:
             if other > client:
                 break
@@ -79,37 +89,52 @@ class Timeline:
         return client
 
     def start(self, client: int) -> Job:
-        clock, dropout = self.clock, self.dropout[client]
-        lost = bool(dropout and stream(self.seed, "dropout", client, clock.jobs_started).random() < dropout)
-        finished = self.after(self.durations[client])
-        job = Job(finished, int(client), clock.jobs_started, clock.round, clock.version, clock.now, lost)
+        """Start a job on a client now. Whether it will be lost is drawn at once."""
+        clock = self.clock
+        dropout = self.dropout[client]
+        lost = bool(dropout > 0 and stream(self.seed, "dropout", client, clock.jobs_started).random() < dropout)
+        job = Job(
+            finished=self.after(self.durations[client]),
+            client=int(client),
+            serial=clock.jobs_started,
+            round=clock.round,
+            version=clock.version,
+            started=clock.now,
+            lost=lost,
+        )
         clock.jobs_started += 1
         heapq.heappush(clock.in_flight, job)
         return job
 
     def after(self, seconds: float) -> float:
-        """A time from now, to the nanosecond, so that times which are equal on paper are equal here."""
+        """Return a time from now. It is rounded to the nanosecond, so that times that are equal on paper are equal."""
         return round(self.clock.now + float(seconds), 9)
 
     def next_ending(self, deadline: float = math.inf) -> Job | None:
-        """Move on to when the next job arrives or is found lost. None if the deadline comes first."""
+        """Advance the clock to the next job that arrives or is lost. Return it, or None if the deadline comes first."""
         job = self._wait(deadline)
         self.clock.now = max(self.clock.now, deadline if job is None else job.finished)
         if job is not None:
             job.staleness = self.clock.version - job.version
-            self.clock.arrivals += job.arrived
+            if job.arrived:
+                self.clock.arrivals += 1
         return job
 
     def _wait(self, deadline: float) -> Job | None:
+        """Remove and return the next job to end, unless it ends after the deadline. The wall clock overrides this."""
         in_flight = self.clock.in_flight
         return heapq.heappop(in_flight) if in_flight[0].finished <= deadline else None
 
     def cancel_rest(self) -> list[Job]:
-        late, self.clock.in_flight = sorted(self.clock.in_flight), []
+        """Mark all the jobs in flight as late, and return them."""
+        late = sorted(self.clock.in_flight)
+        self.clock.in_flight = []
         for job in late:
             job.late = True
         return late
 
     def turn(self, jobs: list[Job], step: bool) -> Turn:
-        self.clock.version += step
+        """Return a turn for the server, and count its step if it takes one."""
+        if step:
+            self.clock.version += 1
         return Turn(jobs, step)

@@ -1,34 +1,45 @@
-"""Layers that a GPU runs in another form than PyTorch's, which is slow on a stack or does not repeat its bits."""
+"""On a GPU these layers replace PyTorch's own, which are slow on a stack or give other bits from run to run."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import functional
 
 MOST_PATCH_ENTRIES = 2**25
+"""`convolution` copies out all the patches of its input, so it is only for inputs whose patches are no larger."""
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, stride: tuple, padding: tuple) -> Tensor:
-    """Each client's convolution of its own channels, as one batched product. cuDNN launches kernels for each group."""
+    """Convolve each client's channels with its own weights, as one batched matrix product.
+
+    A grouped convolution would do the same, but cuDNN launches separate kernels for each group.
+    """
     padded = functional.pad(x.movedim(1, -1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
-    windows = padded.unflatten(3, (clients, -1)).unfold(1, weight.shape[2], stride[0])
-    windows = windows.unfold(2, weight.shape[3], stride[1]).permute(3, 0, 1, 2, 5, 6, 4)
-    matrices, size = weight.movedim(1, -1).reshape(clients, 1, len(weight) // clients, -1).mT, windows.shape[1:4]
-    # A thin layer's gradient is a small matrix of very long sums. A product for each sample shares them out.
-    parts = len(x) if size[1] * size[2] > 2 * matrices.shape[3] else 1
-    out = windows.reshape(clients, parts, -1, matrices.shape[2]) @ matrices
-    out = out.view(clients, *size, -1).permute(1, 2, 3, 0, 4).flatten(3).contiguous()
-    return (out if bias is None else out + bias.to(out.dtype)).movedim(-1, 1)
+    patches = padded.unflatten(3, (clients, -1))
+    patches = patches.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[1])
+    # The axes become clients × samples × height × width × kernel rows × kernel columns × channels.
+    patches = patches.permute(3, 0, 1, 2, 5, 6, 4)
+    samples, height, width = patches.shape[1:4]
+    outputs = len(weight) // clients
+    matrices = weight.movedim(1, -1).reshape(clients, 1, outputs, -1).mT
+    # With few outputs, the weights' gradient is a small matrix of very long sums.
+    # A separate product for each sample spreads those sums over the GPU.
+    products = samples if height * width > 2 * outputs else 1
+    out = patches.reshape(clients, products, -1, matrices.shape[2]) @ matrices
+    out = out.view(clients, samples, height, width, -1).permute(1, 2, 3, 0, 4).flatten(3).contiguous()
+    if bias is not None:
+        out = out + bias.to(out.dtype)
+    return out.movedim(-1, 1)
 
 
 def max_pool3d(x: Tensor, sizes: Sequence[Sequence[int]], ceil_mode: bool) -> Tensor:
-    """Within each slice, and then across them. PyTorch's own adds the errors of overlapping windows in any order.
+    """Max-pool within each slice of a volume, and then across the slices.
 
-    `sizes` are the window, the stride, the padding and the dilation.
+    PyTorch's own function adds the gradients of overlapping windows in no fixed order. `sizes` holds the window, the
+    stride, the padding and the dilation, each for all three axes.
     """
-    pool = functools.partial(functional.max_pool2d, ceil_mode=ceil_mode)
-    planes = pool(x.flatten(1, 2), *(size[1:] for size in sizes))
-    across = ((size[0], unit) for size, unit in zip(sizes, (1, 1, 0, 1)))
-    out = pool(planes.reshape(*x.shape[:3], -1), *across)
-    return out.unflatten(3, planes.shape[2:])
+    window, stride, padding, dilation = map(tuple, sizes)
+    slices = functional.max_pool2d(x.flatten(1, 2), window[1:], stride[1:], padding[1:], dilation[1:], ceil_mode)
+    by_depth = slices.reshape(*x.shape[:3], -1)
+    out = functional.max_pool2d(by_depth, (window[0], 1), (stride[0], 1), (padding[0], 0), (dilation[0], 1), ceil_mode)
+    return out.unflatten(3, slices.shape[2:])

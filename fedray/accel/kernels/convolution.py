@@ -1,4 +1,7 @@
-"""Each client's convolution of its own channels, as products that read the image's patches in place."""
+"""A thin convolution, which is one with few weights, runs as matrix products that read the image's patches in place.
+
+Each client convolves its own channels of a folded image with its own weights.
+"""
 
 import functools
 import math
@@ -10,150 +13,231 @@ import torch
 from torch import Tensor
 
 from fedray.accel.kernels import first_order, images
-from fedray.accel.kernels.matrices import copy_rows, multiply, offsets
-from fedray.accel.kernels.pooled_backward import PIECES, backward_through_argmax
-from fedray.accel.kernels.simd import LANES
+from fedray.accel.kernels.matrices import copy_rows, multiply
+from fedray.accel.kernels.pooled_backward import backward_through_argmax, chunks_of_patch
+from fedray.accel.kernels.tables import Grid, Rows, line, offsets
 
 _ZERO_AND_ONE = torch.tensor([[0.0], [1.0]], device="cpu")
 
 
 class Geometry:
-    """Where pixels, taps and clients lie: in the folded images, in each client's padded copy, and in the weights.
+    """This holds the sizes and tables of a convolution of one shape. If `valid` is false, it has no tables.
 
-    A bias is one more tap, whose inputs are ones that lie behind the padded copies.
+    The input is copied into one zero-padded image for each client. A bias counts as the weight of one more entry of
+    each patch. That entry is read from a block of ones, which lies behind the padded images and is as large as they.
     """
 
     def __init__(
         self, shape: tuple, weight: tuple, biased: bool, clients: int, stride: tuple, padding: tuple, dilation: tuple
     ) -> None:
-        (samples, _, *sides), (rows, self.channels, *kernel) = shape, weight
-        outputs, taps = rows // clients, math.prod(weight[1:])
-        padded = (samples, self.channels, *(side + 2 * pad for side, pad in zip(sides, padding)))
-        ends = [(side - (k - 1) * d - 1) // s + 1 for side, k, d, s in zip(padded[2:], kernel, dilation, stride)]
-        self.shape, self.out, self.size = shape, (samples, rows, *ends), clients * math.prod(padded)
-        self.valid = min(ends) > 0 and min(padding) >= 0 and shape[1] == clients * self.channels and not rows % clients
+        samples, folded_channels, *sides = shape
+        folded_outputs, channels, *kernel = weight
+        outputs = folded_outputs // clients
+        padded_sides = [side + 2 * pad for side, pad in zip(sides, padding)]
+        padded_shape = (samples, channels, *padded_sides)
+        out_sides = [
+            (side - (taps - 1) * spacing - 1) // step + 1
+            for side, taps, spacing, step in zip(padded_sides, kernel, dilation, stride)
+        ]
+        self.clients = clients
+        self.channels = channels
+        """Each client has so many input channels."""
+        self.biased = biased
+        self.input_shape = shape
+        self.output_shape = (samples, folded_outputs, *out_sides)
+        self.padded_size = clients * math.prod(padded_shape)
+        self.patch_size = math.prod(weight[1:])
+        self.weights_per_output = self.patch_size + 1 if biased else self.patch_size
+        self.has_contiguous_patch_rows = dilation[-1] == 1
+        self.valid = (
+            min(out_sides) > 0
+            and min(padding) >= 0
+            and folded_channels == clients * channels
+            and folded_outputs % clients == 0
+        )
         if not self.valid:
             return
-        sample, _, *steps = images.strides(padded)
-        out_sample, _, *out_steps = images.strides(self.out)
-        jumps, spread = ([a * b for a, b in zip(steps, factors)] for factors in (stride, dilation))
 
-        def line(count: int, step: int = 1) -> np.ndarray:
-            return offsets((count,), (step,))
+        def pixels(sides: Sequence[int], sample_step: int, steps: Sequence[int]) -> np.ndarray:
+            """Return the offset of each pixel of each sample. Batches of nearly one size share a cached table."""
+            rounded_samples = 1 << (samples - 1).bit_length()
+            return offsets((rounded_samples, *sides), (sample_step, *steps))[: samples * math.prod(sides)]
 
-        def pixels(sides: Sequence[int], sample: int, steps: Sequence[int]) -> np.ndarray:
-            # Batches of nearly one size share a table.
-            return offsets((1 << (samples - 1).bit_length(), *sides), (sample, *steps))[: samples * math.prod(sides)]
+        input_sample_step, _, *input_steps = images.strides(shape)
+        padded_sample_step, _, *padded_steps = images.strides(padded_shape)
+        out_sample_step, _, *out_steps = images.strides(self.output_shape)
+        self.patch_steps = [step * factor for step, factor in zip(padded_steps, stride)]
+        """Neighbouring patches lie so far apart in a padded image, along each spatial axis."""
+        tap_steps = [step * factor for step, factor in zip(padded_steps, dilation)]
+        padded_images = line(clients, math.prod(padded_shape))
+        patch = offsets((*kernel, channels), (*tap_steps, 1))
 
-        own, window = line(clients, math.prod(padded)), offsets((*kernel, self.channels), (*spread, 1))
-        corner = sum(pad * step for pad, step in zip(padding, steps))
-        self.folded = (line(clients, self.channels), pixels(sides, math.prod(shape[1:]), images.strides(shape)[2:]))
-        self.interior = (own + corner, pixels(sides, sample, steps))
-        self.patches = (own, pixels(ends, sample, jumps), np.append(window, self.size) if biased else window)
-        self.outputs = (line(clients, outputs), pixels(ends, out_sample, out_steps), line(outputs))
-        self.taps, self.jumps, self.solid_rows = taps, jumps, dilation[-1] == 1
-        length = self.length = taps + biased
-        self.weights = (line(clients, outputs * length), line(length), line(outputs, length))
-        # Backward spreads each error over one row of its patch at a time, down the image so that stores do not overlap.
-        row = kernel[-1] * self.channels
-        down, patches_down = pixels(ends[::-1], out_sample, out_steps[::-1]), pixels(ends[::-1], sample, jumps[::-1])
-        self.errors = (self.outputs[0].repeat(taps // row), down, line(outputs))
-        self.patch_rows = (np.add.outer(own, window[::row]).ravel(), patches_down, window[:row])
-        self.weight_rows = (offsets((clients, taps // row), (outputs * length, row)), self.weights[2], line(row))
+        # Padding copies `input` to `interior`. Both are clients × pixels × channels.
+        first_real_pixel = sum(pad * step for pad, step in zip(padding, padded_steps))
+        self.input = Rows(line(clients, channels), pixels(sides, input_sample_step, input_steps))
+        self.interior = Rows(padded_images + first_real_pixel, pixels(sides, padded_sample_step, padded_steps))
+
+        # The forward pass is `output = patches @ weights`, with a matrix for each client and a row for each pixel.
+        self.patches = Grid(
+            padded_images,
+            pixels(out_sides, padded_sample_step, self.patch_steps),
+            np.append(patch, self.padded_size) if biased else patch,
+        )
+        self.weights = Grid(
+            line(clients, outputs * self.weights_per_output),
+            line(self.weights_per_output),
+            line(outputs, self.weights_per_output),
+        )
+        self.output = Grid(line(clients, outputs), pixels(out_sides, out_sample_step, out_steps), line(outputs))
+
+        # The weights' gradient is `patches_transposed @ grad_output`.
+        self.patches_transposed = self.patches.transposed()
+
+        # The input's gradient is `patch_rows += grad_output @ weight_rows`, with a matrix for each row of the kernel.
+        # The pixels are taken down the image and not across it, so that one store does not overlap the last.
+        self.patch_row_size = row_size = kernel[-1] * channels
+        kernel_rows = self.patch_size // row_size
+        self.patch_rows = Grid(
+            np.add.outer(padded_images, patch[::row_size]).ravel(),
+            pixels(out_sides[::-1], padded_sample_step, self.patch_steps[::-1]),
+            patch[:row_size],
+        )
+        self.grad_output = Grid(
+            self.output.stack.repeat(kernel_rows),
+            pixels(out_sides[::-1], out_sample_step, out_steps[::-1]),
+            line(outputs),
+        )
+        self.weight_rows = Grid(
+            offsets((clients, kernel_rows), (outputs * self.weights_per_output, row_size)),
+            self.weights.columns,
+            line(row_size),
+        )
 
 
 geometry = functools.lru_cache(512)(Geometry)
 
 
 def fold(stack: Tensor) -> Tensor:
-    """From samples × clients × channels × …, to a packed image with the clients side by side in its channels."""
+    """Turn images of samples × clients × channels × … into one folded, channels-last image for each sample."""
     samples, clients, channels, *sides = stack.shape
-    source, out = images.packed(stack.flatten(0, 1)), images.empty((samples, clients * channels, *sides))
-    pixels, size = math.prod(sides), channels * math.prod(sides)
-    for_each = offsets((samples, clients), (clients * size, channels)), offsets((pixels,), (clients * channels,))
-    own = offsets((samples * clients,), (size,)), offsets((pixels,), (channels,))
-    copy_rows(out, *for_each, source, *own, channels)
+    pixels = math.prod(sides)
+    image_size = channels * pixels
+    source = images.channels_last(stack.flatten(0, 1))
+    out = images.empty((samples, clients * channels, *sides))
+    copy_rows(
+        out,
+        offsets((samples, clients), (clients * image_size, channels)),
+        offsets((pixels,), (clients * channels,)),
+        source,
+        offsets((samples * clients,), (image_size,)),
+        offsets((pixels,), (channels,)),
+        channels,
+    )
     return out
 
 
 class ThinConvolution:
-    """One call of a convolution, with its inputs as the kernels read them."""
+    """This is one call of a convolution. It holds copies of the inputs in the order in which the kernels read them."""
 
     @torch.no_grad()
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, places: Geometry) -> None:
-        self.inputs, self.version, self.places = (x, weight, bias), x._version, places
-        taps = weight.detach().movedim(1, -1).flatten(1)
-        self.matrix = taps.contiguous() if bias is None else torch.cat([taps, bias[:, None]], dim=1)
-        """Each output channel's taps, and then its bias."""
-        self.padded = x.new_zeros(places.size) if bias is None else x.new_empty(2, places.size).copy_(_ZERO_AND_ONE)
-        copy_rows(self.padded, *places.interior, images.packed(x), *places.folded, places.channels)
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
+        self.inputs = (x, weight, bias)
+        self.input_version = x._version
+        self.geometry = geometry
+        rows = weight.detach().movedim(1, -1).flatten(1)
+        self.matrix = rows.contiguous() if bias is None else torch.cat([rows, bias[:, None]], dim=1)
+        """Each row holds the weights of one output channel, and then its bias."""
+        if bias is None:
+            self.padded = x.new_zeros(geometry.padded_size)
+        else:
+            self.padded = x.new_empty(2, geometry.padded_size).copy_(_ZERO_AND_ONE)
+        copy_rows(self.padded, *geometry.interior, images.channels_last(x), *geometry.input, geometry.channels)
 
     def lazy_output(self) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """The output as autograd knows it, and what writes its numbers into it."""
-        return _Convolution.apply(*self.inputs, self), self._write
+        """Return the output, which is in autograd's graph but holds no values yet, and a function that fills it."""
+        return _Convolution.apply(*self.inputs, self), self._fill
 
-    def _write(self, out: Tensor) -> None:
-        places = self.places
-        multiply(out, *places.outputs, self.padded, *places.patches, self.matrix, *places.weights, False, 0, 0)
+    def _fill(self, out: Tensor) -> None:
+        grids = self.geometry
+        multiply(out, *grids.output, self.padded, *grids.patches, self.matrix, *grids.weights, False, 0, 0)
 
-    def gradients(self, errors: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
-        places, spread, change = self.places, None, None
-        if wanted[0]:
-            spread, left = self.padded.new_zeros(places.size), (errors, *places.errors)
-            multiply(spread, *places.patch_rows, *left, self.matrix, *places.weight_rows, True, 0, 0)
-        if any(wanted[1:]):
-            change, (clients, pixels, taps) = torch.empty_like(self.matrix), places.patches
-            left = (self.padded, clients, taps, pixels)
-            multiply(change, *places.weights, *left, errors, *places.outputs, False, 0, 0)
-        return self.shaped(spread, change)
+    def gradients(self, grad_output: Tensor, needs_grad: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the input, the weight and the bias."""
+        grids = self.geometry
+        grad_padded = grad_matrix = None
+        if needs_grad[0]:
+            grad_padded = self.padded.new_zeros(grids.padded_size)
+            left = (grad_output, *grids.grad_output)
+            multiply(grad_padded, *grids.patch_rows, *left, self.matrix, *grids.weight_rows, True, 0, 0)
+        if any(needs_grad[1:]):
+            grad_matrix = torch.empty_like(self.matrix)
+            left = (self.padded, *grids.patches_transposed)
+            multiply(grad_matrix, *grids.weights, *left, grad_output, *grids.output, False, 0, 0)
+        return self.reshape_gradients(grad_padded, grad_matrix)
 
     def pooled_gradients(
-        self, errors: Tensor, argmax: Tensor, window: tuple[int, ...], wanted: tuple[bool, ...]
+        self, grad_pooled: Tensor, argmax: Tensor, window: tuple[int, ...], needs_grad: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
-        """The same, from the errors of the output's maxima."""
-        spread, change = self.padded.new_zeros(self.places.size) if wanted[0] else None, torch.zeros_like(self.matrix)
-        tensors = self.padded, spread, self.matrix, change, errors, argmax
-        backward_through_argmax(*tensors, *_argmax_places(self.places, window))
-        return self.shaped(spread, change)
+        """Return the gradients of the input, the weight and the bias, from the gradient of the max-pooled output."""
+        grad_padded = self.padded.new_zeros(self.geometry.padded_size) if needs_grad[0] else None
+        grad_matrix = torch.zeros_like(self.matrix)
+        tables = _pooled_backward_tables(self.geometry, window)
+        backward_through_argmax(self.padded, grad_padded, self.matrix, grad_matrix, grad_pooled, argmax, *tables)
+        return self.reshape_gradients(grad_padded, grad_matrix)
 
-    def shaped(self, spread: Tensor | None, change: Tensor | None) -> tuple[Tensor | None, ...]:
-        (_, weight, bias), places, back = self.inputs, self.places, None
-        if spread is not None:
-            back = images.empty(places.shape)
-            copy_rows(back, *places.folded, spread, *places.interior, places.channels)
-        if change is None:
-            return back, None, None
-        taps = change.as_strided(weight.shape, (places.length, *images.strides(weight.shape)[1:]))
-        return back, taps, None if bias is None else change[:, -1]
+    def reshape_gradients(self, grad_padded: Tensor | None, grad_matrix: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Turn the gradients of `padded` and `matrix` into those of the input, the weight and the bias."""
+        _, weight, bias = self.inputs
+        geometry = self.geometry
+        grad_input = None
+        if grad_padded is not None:
+            grad_input = images.empty(geometry.input_shape)
+            copy_rows(grad_input, *geometry.input, grad_padded, *geometry.interior, geometry.channels)
+        if grad_matrix is None:
+            return grad_input, None, None
+        strides = (geometry.weights_per_output, *images.strides(weight.shape)[1:])
+        grad_weight = grad_matrix.as_strided(weight.shape, strides)
+        grad_bias = None if bias is None else grad_matrix[:, -1]
+        return grad_input, grad_weight, grad_bias
 
 
-def made(out: Tensor) -> ThinConvolution | None:
-    """The convolution that a tensor comes straight from, unless the model wants to see the tensor's gradient."""
-    call = None if out._backward_hooks or out.retains_grad else getattr(out.grad_fn, "convolution", None)
-    return call if call and not out._version and call.inputs[0]._version == call.version else None
+def producer_of(tensor: Tensor) -> ThinConvolution | None:
+    """Return the convolution whose output a tensor is, if the backward pass may skip the tensor's own gradient.
+
+    It may not if the model wants to see that gradient, or has changed the output or the input in place.
+    """
+    if tensor._backward_hooks or tensor.retains_grad:
+        return None
+    convolution = getattr(tensor.grad_fn, "convolution", None)
+    if convolution is None or tensor._version != 0 or convolution.inputs[0]._version != convolution.input_version:
+        return None
+    return convolution
 
 
 class _Convolution(torch.autograd.Function):
+    """This puts a thin convolution into autograd's graph. Its forward pass only allocates the output."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: ThinConvolution) -> Tensor:
-        ctx.convolution = call
-        return images.empty(call.places.out)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, convolution: ThinConvolution) -> Tensor:
+        ctx.convolution = convolution
+        return images.empty(convolution.geometry.output_shape)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         first_order()
-        call, ctx.convolution = ctx.convolution, None  # The graph may outlive its backward pass.
-        return *call.gradients(images.packed(grads[0]), ctx.needs_input_grad), None
+        convolution = ctx.convolution
+        ctx.convolution = None  # The graph may outlive its backward pass, and must not keep the copies alive.
+        return *convolution.gradients(images.channels_last(grads[0]), ctx.needs_input_grad), None
 
 
 @functools.lru_cache(512)
-def _argmax_places(places: Geometry, window: tuple[int, ...]) -> tuple:
-    (samples, rows, *ends), clients, taps = places.out, len(places.patches[0]), places.patches[2]
-    _, corners, moves = images.tiles(ends, places.jumps, window)
-    row = len(places.weight_rows[2])
-    starts = [
-        (start + lane, min(LANES, row - lane)) for start in range(0, places.taps, row) for lane in range(0, row, LANES)
-    ]
-    pieces = [(taps[start], start, count) for start, count in starts] + [(0, 0, 0)] * (-len(starts) % PIECES)
-    sizes = (samples, clients, rows // clients, places.size // clients // samples, places.length)
-    return sizes, corners, np.append(0, moves), np.array(pieces), places.length > places.taps
+def _pooled_backward_tables(geometry: Geometry, window: tuple[int, ...]) -> tuple:
+    """Return the arguments of `backward_through_argmax` that follow from the shapes alone."""
+    samples, folded_outputs, *out_sides = geometry.output_shape
+    outputs = folded_outputs // geometry.clients
+    sample_size = geometry.padded_size // geometry.clients // samples
+    sizes = (samples, geometry.clients, outputs, sample_size, geometry.weights_per_output)
+    windows = images.windows(out_sides, geometry.patch_steps, window)
+    argmax_offsets = np.append(0, windows.taps)  # An argmax counts the taps from 1.
+    chunks = chunks_of_patch(geometry.patches.columns[: geometry.patch_size], geometry.patch_row_size)
+    return sizes, windows.corners, argmax_offsets, chunks, geometry.biased

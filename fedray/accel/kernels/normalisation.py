@@ -1,7 +1,15 @@
-"""The statistics of BatchNorm and GroupNorm, and the terms that they give each plane.
+"""These kernels compute the statistics of BatchNorm and GroupNorm, and turn them into coefficients for `fused_layers`.
 
-A table of samples × channels names the group whose statistics each of those planes shares. Samples past their client's
-count are padding, which gives zeros and gets no gradient.
+A group is a set of values that share a mean and a variance. An array of samples × channels gives the group of each
+channel of each sample, which is all that tells the two layers apart. Samples past their client's count are padding:
+their output is zero, and they get no gradient.
+
+The coefficients are an array of samples × 4 × channels, whose four rows are a centre, a slope, a shift and a gain:
+
+    output     = (x - centre) * slope + shift
+    grad_input = (x - centre) * slope + shift + grad_output * gain
+
+Each pass has coefficients of its own.
 """
 
 import functools
@@ -11,35 +19,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.accel.kernels.planes import Form, Planes, is_real, new_room, plane
-from fedray.accel.kernels.simd import LANES, at, fused, helper, kernel, load, store, where_above, zeros
+from fedray.accel.kernels.compiling import inlined, kernel
+from fedray.accel.kernels.planes import PlaneGeometry, Planes, allocate_plane, is_real, read_plane
+from fedray.accel.kernels.simd import FLOAT_BYTES, LANES, at, fma, keep_alive, load, store, where_above, zeros
 
-_RUN = 64
-"""Pixels that are summed in float32 before the sum goes on in float64."""
+CENTRE, SLOPE, SHIFT, GAIN = range(4)
+COEFFICIENTS = 4
+
+# The moments have three rows and a column for each group. `_measure` fills them with these:
+_SIZE, _SUM, _SUM_OF_SQUARES = range(3)
+# `_normalise` then replaces the sums with these:
+_MEAN, _INVERSE_STD = _SUM, _SUM_OF_SQUARES
+
+_PIXELS_IN_FLOAT32 = 64
+"""So many pixels are summed in float32 before the sum goes on in float64."""
 
 
 @functools.lru_cache(512)
 def by_channel(samples: int, channels: int) -> np.ndarray:
+    """Return the groups of BatchNorm, where each channel is one group across all samples."""
     return np.tile(np.arange(channels), (samples, 1))
 
 
 @functools.lru_cache(512)
 def by_sample(samples: int, channels: int, groups: int) -> np.ndarray:
+    """Return the groups of GroupNorm, where each sample has its own groups of neighbouring channels."""
     return np.arange(samples * channels).reshape(samples, channels) // (channels // groups)
 
 
 class Running(NamedTuple):
-    """A mean and a variance for each group."""
+    """These are BatchNorm's running statistics, with an entry for each group."""
 
     mean: Tensor | None = None
     variance: Tensor | None = None
     momentum: float = 0.0
     used: bool = False
-    """Whether they stand in for the batch's own, as they always do in a batch of one."""
+    """If this is set, they stand in for the batch's statistics. They always do in a batch of one sample."""
 
 
 class Statistics:
-    """A plane's normalised pixels are `(x - terms[0]) * terms[1] + terms[2]`."""
+    """This measures one batch, updates the running statistics, and holds the coefficients of the forward pass."""
 
     def __init__(
         self,
@@ -51,152 +70,228 @@ class Statistics:
         eps: float,
         running: Running,
     ) -> None:
-        self.weight, self.bias, self.groups, self.counts = weight, bias, groups, counts
-        self.terms = weight.new_zeros(len(groups), 4, groups.shape[1])
+        samples, channels = groups.shape
+        self.weight = weight
+        self.bias = bias
+        self.groups = groups
+        self.counts = counts
+        """Each client has so many real samples. Without counts all are real, and the stack counts as one client."""
+        self.client_channels = channels if counts is None else channels // len(counts)
+        self.coefficients = weight.new_zeros(samples, COEFFICIENTS, channels)
         self.moments = np.empty((3, groups[-1, -1] + 1))
-        """Each group's size, mean and inverse deviation."""
-        self.padding = counts, groups.shape[1] // (1 if counts is None else len(counts))
-        """The counts, and each client's number of channels."""
         if not running.used:
-            _measure(source.x, source.weights, source.form, *self.padding, groups, self.moments)
-        moving = *running[:2], float(running.momentum), bool(running.used), source.form.pixels
-        _settle(weight, bias, self.terms, *moving, *self.padding, groups, self.moments, float(eps))
+            _measure(source.x, source.weights, source.geometry, counts, self.client_channels, groups, self.moments)
+        _normalise(
+            weight,
+            bias,
+            self.coefficients,
+            running.mean,
+            running.variance,
+            float(running.momentum),
+            bool(running.used),
+            source.geometry.pixels,
+            counts,
+            self.client_channels,
+            groups,
+            self.moments,
+            float(eps),
+        )
 
-    def differentiate(self, x: Tensor, errors: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The input's gradient as terms, of which the last multiplies the errors; and the weight's and the bias's.
+    def differentiate(self, x: Tensor, grad_output: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the coefficients of the backward pass, and the gradients of the weight and the bias.
 
-        `x` need hold only the pixels that have an error. Errors count only where the mask is above zero.
+        `x` holds the input for each entry of `grad_output`. An entry counts only where the mask is above zero.
         """
-        results = torch.zeros_like(self.terms), torch.zeros_like(self.weight), torch.zeros_like(self.bias)
+        coefficients = torch.zeros_like(self.coefficients)
+        grad_weight = torch.zeros_like(self.weight)
+        grad_bias = torch.zeros_like(self.bias)
         pixels = x.numel() // self.groups.size
-        _differentiate(x, errors, mask, self.weight, *results, pixels, *self.padding, self.groups, self.moments)
-        return results
+        _differentiate(
+            x,
+            grad_output,
+            mask,
+            self.weight,
+            coefficients,
+            grad_weight,
+            grad_bias,
+            pixels,
+            self.counts,
+            self.client_channels,
+            self.groups,
+            self.moments,
+        )
+        return coefficients, grad_weight, grad_bias
 
 
-@helper
-def _sum_planes(x: int, centre: int, errors: int, mask: int, pixels: int, step: int, sums: np.ndarray) -> None:
-    """Sum one sample's errors, and those times `x - centre`, into two rows. With no errors, `x - centre` stands in."""
-    zero, channels, part = zeros(LANES), sums.shape[1], np.empty((2, sums.shape[1]), np.float32)
-    for first in range(0, pixels, _RUN):
-        for lane in range(0, channels, LANES):
-            count, plain, products = channels - lane, zero, zero
-            middle = load(zero, at(centre, lane), count)
-            for pixel in range(first, min(first + _RUN, pixels)):
-                place = pixel * step + lane
-                value = load(zero, at(x, place), count) - middle
-                error = load(zero, at(errors, place), count) if errors else value
-                error = where_above(load(zero, at(mask, place), count), zero, error, zero) if mask else error
-                plain, products = plain + error, fused(error, value, products)
-            store(at(part.ctypes.data, lane), plain, count)
-            store(at(part.ctypes.data, channels + lane), products, count)
+@inlined
+def _sum_pixels(x: int, centres: int, factors: int, mask: int, pixels: int, pixel_step: int, sums: np.ndarray) -> None:
+    """Sum over the pixels of a plane: `factors` into `sums[0]`, and `factors * (x - centres)` into `sums[1]`.
+
+    If `factors` is 0, `x - centres` stands in for it. With a mask, a factor counts only where the mask is above zero.
+    """
+    zero = zeros(LANES)
+    channels = sums.shape[1]
+    partial_sums = np.empty((2, channels), np.float32)
+    for first_pixel in range(0, pixels, _PIXELS_IN_FLOAT32):
+        for channel in range(0, channels, LANES):
+            count = channels - channel
+            centre = load(zero, at(centres, channel), count)
+            factor_sum = product_sum = zero
+            for pixel in range(first_pixel, min(first_pixel + _PIXELS_IN_FLOAT32, pixels)):
+                offset = pixel * pixel_step + channel
+                centred = load(zero, at(x, offset), count) - centre
+                factor = load(zero, at(factors, offset), count) if factors else centred
+                if mask:
+                    factor = where_above(load(zero, at(mask, offset), count), zero, factor, zero)
+                factor_sum = factor_sum + factor
+                product_sum = fma(factor, centred, product_sum)
+            store(at(partial_sums.ctypes.data, channel), factor_sum, count)
+            store(at(partial_sums.ctypes.data, channels + channel), product_sum, count)
         for row in range(2):
             for channel in range(channels):
-                sums[row, channel] = part[row, channel] + (sums[row, channel] if first else 0.0)
+                sums[row, channel] = partial_sums[row, channel] + (sums[row, channel] if first_pixel > 0 else 0.0)
 
 
-@helper
-def _real_channels(counts: int, own: int, client: int, sample: int) -> range:
-    """A client's channels, or none if this sample of it is padding."""
-    return range(client * own, (client + is_real(counts, client, sample)) * own)
+@inlined
+def _real_channels(counts: int, client_channels: int, client: int, sample: int) -> range:
+    """Return a client's channels, or none if this sample of the client is padding."""
+    first = client * client_channels
+    return range(first, first + client_channels if is_real(counts, client, sample) else first)
 
 
 @kernel
-def _measure(x: int, weights: int, form: Form, counts: int, own: int, groups: np.ndarray, moments: np.ndarray) -> None:
-    """Leaves each group's size, sum and sum of squares in `moments`."""
-    sums, (memory, room), width, pixels = np.empty((2, form.width)), new_room(form), form.width, form.pixels
+def _measure(
+    x: int,
+    weights: int,
+    geometry: PlaneGeometry,
+    counts: int,
+    client_channels: int,
+    groups: np.ndarray,
+    moments: np.ndarray,
+) -> None:
+    """Write each group's size, sum and sum of squares to `moments`."""
+    pixels = geometry.pixels
+    sums = np.empty((2, geometry.channels))
+    memory, scratch = allocate_plane(geometry)
+    null = np.intp(0)
     moments.fill(0)
-    for sample in range(form.samples):
-        for part in range(form.parts):
-            if weights and not is_real(counts, part, sample):
+    for sample in range(geometry.samples):
+        for plane in range(geometry.planes):
+            if weights and not is_real(counts, plane, sample):  # A recomputed plane is one client's.
                 continue
-            # Sums are taken about a pixel of the plane, so that a large mean costs no precision.
-            start = plane(x, weights, form, sample, part, room)
-            middle = start + 4 * (pixels // 2) * form.step
-            _sum_planes(start, middle, np.intp(0), np.intp(0), pixels, form.step, sums)
-            for column in range(width):
-                channel, centre, plain = part * width + column, np.float64(at(middle, column)[0]), sums[0, column]
-                if is_real(counts, np.uint32(channel) // np.uint32(own), sample):
+            start = read_plane(x, weights, geometry, sample, plane, scratch)
+            # The sums are taken about the plane's middle pixel, so that a large mean costs no precision.
+            middle = start + FLOAT_BYTES * (pixels // 2) * geometry.pixel_step
+            _sum_pixels(start, middle, null, null, pixels, geometry.pixel_step, sums)
+            for column in range(geometry.channels):
+                channel = plane * geometry.channels + column
+                client = np.uint32(channel) // np.uint32(client_channels)  # Dividing in 64 bits is slower.
+                if is_real(counts, client, sample):
                     group = groups[sample, channel]
-                    moments[0, group] += pixels
-                    moments[1, group] += plain + pixels * centre
-                    moments[2, group] += sums[1, column] + centre * (2 * plain + pixels * centre)
-    memory[0] = 0  # Numba frees an array after its last use by name.
+                    centre = np.float64(at(middle, column)[0])
+                    centred_sum = sums[0, column]
+                    moments[_SIZE, group] += pixels
+                    moments[_SUM, group] += centred_sum + pixels * centre
+                    moments[_SUM_OF_SQUARES, group] += sums[1, column] + centre * (2 * centred_sum + pixels * centre)
+    keep_alive(memory)
 
 
 @kernel
-def _settle(
+def _normalise(
     weight: int,
     bias: int,
-    terms: int,
-    running_mean: int,
-    running_variance: int,
+    coefficients: int,
+    running_means: int,
+    running_variances: int,
     momentum: float,
-    used: bool,
+    use_running: bool,
     pixels: int,
     counts: int,
-    own: int,
+    client_channels: int,
     groups: np.ndarray,
     moments: np.ndarray,
     eps: float,
 ) -> None:
-    """From the sums to the moments and the terms."""
+    """Turn the sums into means and inverse deviations, update the running statistics, and write the coefficients."""
     samples, channels = groups.shape
     for group in range(moments.shape[1]):
-        size, old_mean, old_variance = moments[0, group], at(running_mean, group), at(running_variance, group)
-        if used or (running_mean != 0 and size == pixels):
-            # As in a batch of endless size, no pixel moves the statistics.
-            mean, variance, moments[0, group] = np.float64(old_mean[0]), np.float64(old_variance[0]), np.inf
+        size = moments[_SIZE, group]
+        running_mean = at(running_means, group)
+        running_variance = at(running_variances, group)
+        has_one_sample = size == pixels
+        if use_running or (running_means != 0 and has_one_sample):
+            mean = np.float64(running_mean[0])
+            variance = np.float64(running_variance[0])
+            moments[_SIZE, group] = np.inf  # As in an endless batch, no gradient flows through the statistics.
         else:
-            mean = moments[1, group] / size
-            variance = abs(moments[2, group] / size - mean * mean)
+            mean = moments[_SUM, group] / size
+            variance = abs(moments[_SUM_OF_SQUARES, group] / size - mean * mean)
             if momentum:
-                old_mean[0] += momentum * (mean - old_mean[0])
-                old_variance[0] += momentum * (variance * size / (size - 1) - old_variance[0])
-        moments[1, group], moments[2, group] = mean, 1 / np.sqrt(variance + eps)
+                running_mean[0] += momentum * (mean - running_mean[0])
+                running_variance[0] += momentum * (variance * size / (size - 1) - running_variance[0])
+        moments[_MEAN, group] = mean
+        moments[_INVERSE_STD, group] = 1 / np.sqrt(variance + eps)
+
     for sample in range(samples):
-        for client in range(channels // own):
-            for channel in _real_channels(counts, own, client, sample):
-                group, term = groups[sample, channel], at(terms, 4 * sample * channels + channel)
-                term[0], term[channels] = moments[1, group], moments[2, group] * at(weight, channel)[0]
-                term[2 * channels] = at(bias, channel)[0]
+        for client in range(channels // client_channels):
+            for channel in _real_channels(counts, client_channels, client, sample):
+                group = groups[sample, channel]
+                column = at(coefficients, COEFFICIENTS * sample * channels + channel)
+                column[CENTRE * channels] = moments[_MEAN, group]
+                column[SLOPE * channels] = moments[_INVERSE_STD, group] * at(weight, channel)[0]
+                column[SHIFT * channels] = at(bias, channel)[0]
 
 
 @kernel
 def _differentiate(
     x: int,
-    errors: int,
+    grad_output: int,
     mask: int,
     weight: int,
-    terms: int,
-    weight_change: int,
-    bias_change: int,
+    coefficients: int,
+    grad_weight: int,
+    grad_bias: int,
     pixels: int,
     counts: int,
-    own: int,
+    client_channels: int,
     groups: np.ndarray,
     moments: np.ndarray,
 ) -> None:
-    (samples, channels), sums, totals = groups.shape, np.empty((2, groups.shape[1])), np.zeros((2, moments.shape[1]))
+    """Write the coefficients of the backward pass, and add to the gradients of the weight and the bias."""
+    samples, channels = groups.shape
+    clients = channels // client_channels
+    sums = np.empty((2, channels))
+    slopes = np.zeros(moments.shape[1])
+    shifts = np.zeros(moments.shape[1])
     for sample in range(samples):
-        start, centres = 4 * sample * pixels * channels, terms + 16 * sample * channels
-        for client in range(channels // own):
-            for channel in _real_channels(counts, own, client, sample):
-                at(centres, channel)[0] = moments[1, groups[sample, channel]]
-        _sum_planes(x + start, centres, errors + start, mask + start if mask else 0, pixels, channels, sums)
-        for client in range(channels // own):
-            for channel in _real_channels(counts, own, client, sample):
+        centres = coefficients + FLOAT_BYTES * (COEFFICIENTS * sample + CENTRE) * channels
+        for client in range(clients):
+            for channel in _real_channels(counts, client_channels, client, sample):
+                at(centres, channel)[0] = moments[_MEAN, groups[sample, channel]]
+        sample_bytes = FLOAT_BYTES * sample * pixels * channels
+        sample_mask = mask + sample_bytes if mask else 0
+        _sum_pixels(x + sample_bytes, centres, grad_output + sample_bytes, sample_mask, pixels, channels, sums)
+        for client in range(clients):
+            for channel in _real_channels(counts, client_channels, client, sample):
                 group = groups[sample, channel]
-                plain, scaled = sums[0, channel], sums[1, channel] * moments[2, group]
-                at(weight_change, channel)[0] += scaled
-                at(bias_change, channel)[0] += plain
-                totals[0, group] += scaled * at(weight, channel)[0]
-                totals[1, group] += plain * at(weight, channel)[0]
+                sample_grad_bias = sums[0, channel]
+                sample_grad_weight = sums[1, channel] * moments[_INVERSE_STD, group]
+                at(grad_weight, channel)[0] += sample_grad_weight
+                at(grad_bias, channel)[0] += sample_grad_bias
+                slopes[group] += sample_grad_weight * at(weight, channel)[0]
+                shifts[group] += sample_grad_bias * at(weight, channel)[0]
+
+    # The slope carries the gradient that flows through a group's variance, and the shift that through its mean.
     for group in range(moments.shape[1]):
-        totals[0, group] *= -moments[2, group] * moments[2, group] / moments[0, group]
-        totals[1, group] *= -moments[2, group] / moments[0, group]
+        inverse_std = moments[_INVERSE_STD, group]
+        slopes[group] *= -inverse_std * inverse_std / moments[_SIZE, group]
+        shifts[group] *= -inverse_std / moments[_SIZE, group]
+
     for sample in range(samples):
-        for client in range(channels // own):
-            for channel in _real_channels(counts, own, client, sample):
-                group, term = groups[sample, channel], at(terms, 4 * sample * channels + channel)
-                term[channels], term[2 * channels] = totals[0, group], totals[1, group]
-                term[3 * channels] = moments[2, group] * at(weight, channel)[0]
+        for client in range(clients):
+            for channel in _real_channels(counts, client_channels, client, sample):
+                group = groups[sample, channel]
+                column = at(coefficients, COEFFICIENTS * sample * channels + channel)
+                column[SLOPE * channels] = slopes[group]
+                column[SHIFT * channels] = shifts[group]
+                column[GAIN * channels] = moments[_INVERSE_STD, group] * at(weight, channel)[0]

@@ -1,6 +1,7 @@
-"""The transforms of Winograd's minimal filtering, F(4×4, 3×3) (Lavin and Gray, 2016).
+"""These are the transforms of Winograd's minimal filtering, F(4×4, 3×3) (Lavin and Gray, 2016).
 
-A tile of 6×6 inputs and a 3×3 kernel each become 36 terms, whose 36 products give 4×4 outputs in place of 144.
+A tile of 6×6 inputs and a 3×3 kernel are each transformed into 36 terms. The 36 products of those terms give a tile of
+4×4 outputs, for which a plain convolution takes 144 products.
 """
 
 import functools
@@ -13,83 +14,113 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fedray.accel.kernels.simd import LANES, at, emit_load, emit_store, helper, whole
+from fedray.accel.kernels.compiling import inlined
+from fedray.accel.kernels.simd import LANES, OFFSET_BYTES, at, emit_entry, emit_load, emit_store, round_up
 
-TERMS, SIDE = 36, 4
+KERNEL_SIDE = 3
+OUTPUT_SIDE = 4
+INPUT_SIDE = OUTPUT_SIDE + KERNEL_SIDE - 1
+TERMS = INPUT_SIDE**2
 SLOTS = TERMS + 1
-"""A tile's terms lie one after another. The spare slot keeps tiles from competing for the same cache lines."""
+"""A tile's terms lie one after another, each in a slot with all its channels.
 
-# Of the symmetric points, these round least.
+One spare slot keeps tiles from competing for the same cache lines. It also stands in for pixels outside the image.
+"""
+
+# The transforms interpolate at these points and at infinity. Of the symmetric choices, this one rounds least.
 _POINTS = np.array([0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)])
-_OTHERS = [np.delete(_POINTS, index) for index in range(5)]
-_INPUTS = np.array([np.append(np.poly(roots)[::-1], [0] * (5 - len(roots))) for roots in (*_OTHERS, _POINTS)])
-_OUTPUTS = np.vstack([np.vander(_POINTS, SIDE, increasing=True), [0, 0, 0, 1]])
-_SCALES = np.array([[np.prod(point - others)] for point, others in zip(_POINTS, _OTHERS)])
-_WEIGHTS = np.vstack([np.vander(_POINTS, 3, increasing=True) / _SCALES, [0, 0, 1]])
+_OTHER_POINTS = [np.delete(_POINTS, index) for index in range(len(_POINTS))]
+_SCALES = np.array([[np.prod(point - others)] for point, others in zip(_POINTS, _OTHER_POINTS)])
+# The paper calls these three matrices Bᵀ, A and G.
+_INPUT_MATRIX = np.array(
+    [np.append(np.poly(roots)[::-1], [0] * (len(_POINTS) - len(roots))) for roots in (*_OTHER_POINTS, _POINTS)]
+)
+_OUTPUT_MATRIX = np.vstack([np.vander(_POINTS, OUTPUT_SIDE, increasing=True), [0, 0, 0, 1]])
+_WEIGHT_MATRIX = np.vstack([np.vander(_POINTS, KERNEL_SIDE, increasing=True) / _SCALES, [0, 0, 1]])
 
 
-def _mixed(builder: Any, matrix: np.ndarray, square: list[list[Any]]) -> list[Any]:
-    """`matrix @ square @ matrix.T`, row by row, with no work for the matrix's zeros and ones."""
-    vector, flags = square[0][0].type, ["contract"]
+def _emit_transform(builder: Any, matrix: np.ndarray, entries: list[Any]) -> list[Any]:
+    """Emit `matrix @ square @ matrix.T`, with no work for the matrix's zeros and ones.
 
-    def weighted(factors: np.ndarray, values: tuple) -> Any:
-        pairs = sorted(zip(factors.round(12).tolist(), values), key=lambda pair: pair[0] != 1)
-        terms = [v if f == 1 else builder.fmul(v, vector([f] * LANES), flags=flags) for f, v in pairs if f]
-        return functools.reduce(functools.partial(builder.fadd, flags=flags), terms)
+    The entries of the square and of the result are vectors, listed row by row.
+    """
+    vector = entries[0].type
+    flags = ["contract"]  # LLVM may merge a multiplication and an addition.
 
-    for _ in range(2):
-        square = [[weighted(factors, column) for factors in matrix] for column in zip(*square)]
+    def weighted_sum(factors: np.ndarray, values: tuple) -> Any:
+        ones_first = sorted(zip(factors.round(12).tolist(), values), key=lambda pair: pair[0] != 1)
+        addends = [
+            value if factor == 1 else builder.fmul(value, vector([factor] * LANES), flags=flags)
+            for factor, value in ones_first
+            if factor != 0
+        ]
+        return functools.reduce(functools.partial(builder.fadd, flags=flags), addends)
+
+    side = matrix.shape[1]
+    square = [entries[start : start + side] for start in range(0, len(entries), side)]
+    for _ in range(2):  # Each pass gives the transpose of `matrix @ square`.
+        square = [[weighted_sum(factors, column) for factors in matrix] for column in zip(*square)]
     return list(itertools.chain(*square))
 
 
-def _transform(matrix: np.ndarray, inward: bool, adding: bool = False) -> Callable:
-    """From an image's tiles to their terms, or back by the transposed matrix."""
+def _make_transform(matrix: np.ndarray, to_terms: bool, adding: bool = False) -> Callable:
+    """Return a compiled function that turns an image's tiles into terms or, by the transposed matrix, terms into tiles.
+
+    With `adding`, the tiles are added to the image.
+    """
 
     @intrinsic
-    def one(typing: Any, image: Any, table: Any, count: Any, terms: Any, width: Any) -> Any:
+    def transform_one(typing: Any, image: Any, table: Any, count: Any, terms: Any, slot_size: Any) -> Any:
+        """Transform one vector of channels of one tile. Only the first `count` lanes are in the image."""
+
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            (image, table, count, terms, width), side = args, matrix.shape[1]
-            number, zero = count.type, ir.VectorType(ir.FloatType(), LANES)(None)
-            slots = [builder.gep(terms, [builder.mul(width, number(slot))]) for slot in range(SLOTS)]
+            image, table, count, terms, slot_size = args
+            integer = count.type
+            zero = ir.VectorType(ir.FloatType(), LANES)(None)
+            *slots, spare_slot = [builder.gep(terms, [builder.mul(slot_size, integer(slot))]) for slot in range(SLOTS)]
 
             def pixel(index: int) -> Any:
-                offset = builder.load(builder.gep(builder.inttoptr(table, number.as_pointer()), [number(index)]))
-                return builder.select(
-                    builder.icmp_signed("<", offset, number(0)), slots[-1], builder.gep(image, [offset])
-                )
+                offset = emit_entry(builder, table, integer(index))
+                is_outside = builder.icmp_signed("<", offset, integer(0))
+                return builder.select(is_outside, spare_slot, builder.gep(image, [offset]))
 
-            if inward:
-                emit_store(builder, slots[-1], zero, number(LANES))
-                square = [
-                    [emit_load(builder, zero, pixel(i * side + j), count) for j in range(side)] for i in range(side)
-                ]
-                for slot, values in zip(slots, _mixed(builder, matrix, square)):
-                    emit_store(builder, slot, values, number(LANES))
-                return
-            square = [[emit_load(builder, zero, slots[i * 6 + j], number(LANES)) for j in range(6)] for i in range(6)]
-            for index, values in enumerate(_mixed(builder, matrix.T, square)):
-                place = pixel(index)
-                total = builder.fadd(values, emit_load(builder, zero, place, count)) if adding else values
-                emit_store(builder, place, total, count)
+            if to_terms:
+                emit_store(builder, spare_slot, zero, integer(LANES))
+                tile = [emit_load(builder, zero, pixel(index), count) for index in range(matrix.shape[1] ** 2)]
+                for slot, values in zip(slots, _emit_transform(builder, matrix, tile)):
+                    emit_store(builder, slot, values, integer(LANES))
+            else:
+                tile_terms = [emit_load(builder, zero, slot, integer(LANES)) for slot in slots]
+                for index, values in enumerate(_emit_transform(builder, matrix.T, tile_terms)):
+                    target = pixel(index)
+                    total = builder.fadd(values, emit_load(builder, zero, target, count)) if adding else values
+                    emit_store(builder, target, total, count)
 
         return types.none(image, types.intp, types.intp, terms, types.intp), emit
 
-    @helper
-    def run(image: int, step: int, tables: np.ndarray, channels: int, terms: int, first: int, count: int) -> None:
-        """Each sample lies `step` floats past the last, and has a tile for each table.
+    @inlined
+    def transform(
+        image: int, sample_step: int, tables: np.ndarray, channels: int, terms: int, first_tile: int, tile_count: int
+    ) -> None:
+        """Transform some tiles, which are numbered through all the samples.
 
-        A table holds its pixels' offsets, or −1 outside the image, for which the spare slot stands in.
+        Each sample has a tile for each row of `tables`. A row holds its pixels' offsets, or −1 outside the image.
         """
-        width = whole(channels)
-        for tile in range(count):
-            sample, table = divmod(np.uintp(first + tile), np.uintp(len(tables)))
-            start, places = np.intp(sample) * step, tables.ctypes.data + 8 * np.intp(table) * tables.shape[1]
-            for lane in range(0, channels, LANES):
-                one(at(image, start + lane), places, channels - lane, at(terms, tile * SLOTS * width + lane), width)
+        slot_size = round_up(channels)
+        for tile in range(tile_count):
+            sample, row = divmod(np.uintp(first_tile + tile), np.uintp(len(tables)))
+            sample_offset = np.intp(sample) * sample_step
+            table = tables.ctypes.data + OFFSET_BYTES * np.intp(row) * tables.shape[1]
+            for channel in range(0, channels, LANES):
+                tile_terms = at(terms, tile * SLOTS * slot_size + channel)
+                transform_one(at(image, sample_offset + channel), table, channels - channel, tile_terms, slot_size)
 
-    return run
+    return transform
 
 
-from_inputs, onto_inputs = _transform(_INPUTS, True), _transform(_INPUTS, False, adding=True)
-from_outputs, to_outputs = _transform(_OUTPUTS, True), _transform(_OUTPUTS, False)
-from_weights, to_weights = _transform(_WEIGHTS, True), _transform(_WEIGHTS, False)
+inputs_to_terms = _make_transform(_INPUT_MATRIX, to_terms=True)
+add_terms_to_inputs = _make_transform(_INPUT_MATRIX, to_terms=False, adding=True)
+outputs_to_terms = _make_transform(_OUTPUT_MATRIX, to_terms=True)
+terms_to_outputs = _make_transform(_OUTPUT_MATRIX, to_terms=False)
+weights_to_terms = _make_transform(_WEIGHT_MATRIX, to_terms=True)
+terms_to_weights = _make_transform(_WEIGHT_MATRIX, to_terms=False)

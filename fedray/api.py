@@ -1,4 +1,4 @@
-"""The verbs, for Python and for the command line alike."""
+"""These verbs serve Python and the command line alike."""
 
 from __future__ import annotations
 
@@ -75,12 +75,13 @@ def plan(
     loaded = loading.load(settings, overrides, objects)
     from fedray.base.errors import contained
     from fedray.data.readers import sources
-    from fedray.federation.experiment import Experiment
+    from fedray.federation.experiment import prepare
     from fedray.runs.planning import Plan
 
     with contained():
         dataset = sources.load(loaded.data)
-        return Plan.of(Experiment.prepare(loaded, dataset), dataset)
+        setup, _ = prepare(loaded, dataset)
+        return Plan.of(setup, dataset)
 
 
 def predict(folder: str | os.PathLike[str], images: Any, *, best: bool = False) -> pd.DataFrame:
@@ -143,7 +144,8 @@ def _execute(
     from fedray.runs.progress import Display, Printed
     from fedray.runs.session import shared_session
 
-    settings, display = driver.placed(settings), Display() if quiet else Printed()
+    settings = driver.placed(settings)
+    display = Display() if quiet else Printed()
     with shared_session() as session:
         folder = driver.execute(settings, session, display, resuming=resuming, on_round=on_round)
         session.mirror.flush()

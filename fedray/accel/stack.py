@@ -1,238 +1,220 @@
-"""Several clients' copies of one model, held and run together."""
+"""A stack holds several clients' copies of one model, and runs them together through the one module."""
 
 import contextlib
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from fedray.accel import kernels
-from fedray.accel.folding.mode import Folding, Leaf
+from fedray.accel.folding.apart import PADDED_BATCH_SIZE
+from fedray.accel.folding.guard import CLIENT_AXIS
+from fedray.accel.folding.layers import FOLDED_FORMS
+from fedray.accel.folding.leaves import Leaf, folded
+from fedray.accel.folding.mode import Binding, Folding
 from fedray.accel.folding.products import Deferred, Gradient
-from fedray.accel.folding.rules import FOLDING_RULES, PLAIN_RULES
 from fedray.accel.kernels.convolution import fold
+from fedray.accel.reordering import Reordering
+from fedray.accel.unsupported import Unsupported, failing_safe
 from fedray.base.determinism import borrow
-from fedray.base.layout import Layout, Slot
 from fedray.base.vectors import Vector, Weights
-
-Mode = Literal["train", "score", "predict"]
-"""`score` is for gradients that change nothing: no dropout, and batch statistics that are not recorded."""
-
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+from fedray.models.outputs import main_output
+from fedray.models.python_state import global_draws
+from fedray.training.departures import Departures
+from fedray.training.facts import Acceleration
+from fedray.training.network import Mode, Network
 
 
-def copy_of(module: nn.Module) -> nn.Module:
-    """A deep copy, even where a layer holds a computed tensor, as `weight_norm` leaves."""
-    held = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+class Lender:
+    """A lender puts stacks' tensors in the places of a module's own, and takes them out again."""
 
-
-def set_mode(module: nn.Module, mode: Mode, frozen_statistics: bool) -> None:
-    module.train(mode == "train")
-    if mode == "score" or frozen_statistics:
-        for layer in module.modules():
-            if isinstance(layer, _BatchNorm):
-                layer.train(not frozen_statistics)
-
-
-class Network:
-    """A module that lends its forward pass to stacks. Its own tensors keep their first values."""
-
-    def __init__(self, module: nn.Module, layout: Layout, device: torch.device, frozen_statistics: bool, mixed: bool):
-        self.module, self.layout, self.device = module.to(device), layout, device
-        self.frozen_statistics, self.mixed = frozen_statistics, mixed
-        self.tensors = named_tensors(module)
-        self.channels_last = any(slot.channels_last for slot in layout.parameters)
-        self.frozen: dict[tuple, Tensor] = {}
-        self.passes = 0
-        """Counts up, which shows that the process has not hung."""
+    def __init__(self, network: Network, form: Acceleration) -> None:
+        self.network = network
+        self.form = form
+        self.reordering = Reordering(network.layout, form.storage)
+        self.channels_last = any(slot.channels_last for slot in form.storage.parameters)
+        self.frozen_taps: dict[tuple, Tensor] = {}
         places = defaultdict(list)
-        for layer in module.modules():
+        for layer in network.module.modules():
             tables: tuple[dict[str, Any], ...] = (layer._parameters, layer._buffers)
             for table in tables:
                 for key, tensor in table.items():
                     places[id(tensor)].append((table, key))
-        self.places = {name: places[id(tensor)] for name, tensor in self.tensors.items()}
-        travelling = {slot.name for slot in layout.buffers}
-        self.scratch = [name for name, _ in module.named_buffers() if name not in travelling and not frozen_statistics]
+        self.places = {name: places[id(tensor)] for name, tensor in network.tensors.items()}
 
     def bind(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             for table, key in self.places[name]:
                 table[key] = tensor
 
-    def stack(self, models: list[Weights], mode: Mode) -> contextlib.AbstractContextManager["Stack"]:
-        return Stack(self, mode, len(models)).holding(models)
-
-    def split(self, vectors: list[Vector], segments: list[slice]) -> list[Tensor]:
-        """Read-only tensors of clients × entries, one for each segment."""
-        shared = all(vector is vectors[0] for vector in vectors)
-        matrix = borrow(vectors[0][None] if shared else np.stack(vectors), self.device).expand(len(vectors), -1)
-        return [matrix[:, segment] for segment in segments]
-
 
 class Stack:
-    """Room for some clients' tensors. They stay where they are from one use to the next, as a replay needs."""
+    """The tensors stay where they are in memory from one use to the next, as a replay needs."""
 
-    def __init__(self, network: Network, mode: Mode, capacity: int) -> None:
-        self.network, self.mode, self.capacity, layout = network, mode, capacity, network.layout
-        self.room = [torch.empty(capacity, part.stop - part.start, device=network.device) for part in layout.segments]
-        self.buffer_room = [network.tensors[slot.name].new_empty(capacity, slot.live) for slot in layout.buffers]
-        self.scratch = {name: torch.empty_like(network.tensors[name]) for name in network.scratch}
-        self.factors = functools.cache(lambda index: Deferred(capacity, layout.parameters[index].shape))
-        self.leaves: dict[int, Leaf] = {}
-        self.bound_buffers: dict[str, Tensor] = {}
+    def __init__(self, lender: Lender, mode: Mode, capacity: int) -> None:
+        self.lender = lender
+        self.network = lender.network
+        self.layout = lender.form.storage
+        self.reordering = lender.reordering
+        self.mode = mode
+        self.capacity = capacity
+        device = self.network.device
+        self.storage = [torch.empty(capacity, part.stop - part.start, device=device) for part in self.layout.segments]
+        self._buffer_storage = [
+            self.network.first_values[slot.name].new_empty(capacity, slot.live) for slot in self.layout.buffers
+        ]
+        self._deferred_storage = functools.cache(lambda index: Deferred(capacity, self.layout.parameters[index].shape))
+
+        # These follow the models that the stack holds. Each tensor is clients × entries.
+        self.starts: list[Tensor] = []
+        self.parameters: list[Tensor] = []
+        self.buffers: list[Tensor] = []
+        self.deferred: dict[int, Deferred] = {}
+        self.one_start = False
+        """Whether all the clients downloaded the same model."""
+        self._binding: Binding | None = None
+        """The module holds no tensor of this stack until the first forward pass."""
 
     @contextlib.contextmanager
-    def holding(self, models: list[Weights], samples: int | None = None) -> Iterator["Stack"]:
-        """`samples`, if given, promises plain SGD on that many rows at most, which lets linear layers defer steps."""
-        network, on_gpu = self.network, self.network.device.type == "cuda"
-        self._load(models, None if on_gpu else samples)
-        set_mode(network.module, self.mode, network.frozen_statistics)
-        network.bind({name: tensor.copy_(network.tensors[name]) for name, tensor in self.scratch.items()})
-        # cuDNN refuses to run a recurrent layer backward in eval mode.
-        plain = self.mode == "score" and on_gpu and any(isinstance(m, nn.RNNBase) for m in network.module.modules())
-        try:
-            with torch.backends.cudnn.flags(enabled=False) if plain else contextlib.nullcontext():
+    def holding(self, models: list[Weights], deferred_rows: int | None = None) -> Iterator["Stack"]:
+        """`deferred_rows` vouches for bare SGD on that many rows at most, so linear layers may defer their steps."""
+        network = self.network
+        with network.in_mode(self.mode), failing_safe():
+            if network.state.unwatchable:
+                raise Unsupported(f"it holds {network.state.unwatchable}")
+            self._load(models, deferred_rows if network.device.type == "cpu" else None)
+            try:
                 yield self
-        finally:
-            network.bind(network.tensors)
+            except Exception:
+                network.state.outside.restore()  # The plain trainer must find the user's globals as the job did.
+                raise
+            finally:
+                self.lender.bind(network.tensors)
 
-    def _load(self, models: list[Weights], samples: int | None) -> None:
-        network, layout, clients = self.network, self.network.layout, len(models)
-        self.starts = network.split([model.parameters for model in models], layout.segments)
-        self.shared, self.deferred, self.active = self.starts[0].stride(0) == 0, dict[int, Deferred](), 0
-        for index, slot in enumerate(layout.parameters):
-            if samples and slot.plain_linear and samples <= Deferred.most_samples(slot.shape):
-                self.deferred[index] = self.factors(index)
-                self.deferred[index].clear(clients, samples)
-        # Always copies: where a received vector happens to lie in memory could change the last bits of a product.
+    def _load(self, models: list[Weights], deferred_rows: int | None) -> None:
+        clients = len(models)
+        self._binding = None
+        self.one_start = all(model.parameters is models[0].parameters for model in models)
+        distinct = models[:1] if self.one_start else models
+        vectors = [self.reordering.inward(model.parameters) for model in distinct]
+        self.starts = self._split(vectors, clients, self.layout.segments)
+        self.deferred = {}
+        for index, slot in enumerate(self.layout.parameters) if deferred_rows else ():
+            if slot.name in self.lender.form.deferrable and deferred_rows <= Deferred.most_samples(slot.shape):  # type: ignore[operator]
+                self.deferred[index] = self._deferred_storage(index)
+                self.deferred[index].clear(clients, deferred_rows)  # type: ignore[arg-type]
+        # Always copy: where a received vector happens to lie in memory could change the last bits of a product.
         self.parameters = [
-            room[:1].copy_(start[:1]).expand_as(start)
-            if index in self.deferred and self.shared
-            else room[:clients].copy_(start)
-            for index, (room, start) in enumerate(zip(self.room, self.starts))
+            storage[:1].copy_(start[:1]).expand_as(start)
+            if index in self.deferred and self.one_start
+            else storage[:clients].copy_(start)
+            for index, (storage, start) in enumerate(zip(self.storage, self.starts))
         ]
+        buffers = self._split([model.buffers for model in models], clients, self.layout.buffer_segments)
         self.buffers = [
-            room[:clients].copy_(values if room.is_floating_point() else values.round())
-            for room, values in zip(
-                self.buffer_room, network.split([m.buffers for m in models], layout.buffer_segments)
-            )
+            storage[:clients].copy_(self.network.as_buffer(slot.name, values))
+            for slot, storage, values in zip(self.layout.buffers, self._buffer_storage, buffers)
         ]
+
+    def _split(self, vectors: list[Vector], clients: int, segments: list[slice]) -> list[Tensor]:
+        """Give a read-only tensor of clients × entries for each segment. One vector may stand for all clients'."""
+        matrix = vectors[0][None] if all(vector is vectors[0] for vector in vectors) else np.stack(vectors)
+        whole = borrow(matrix, self.network.device).expand(clients, -1)
+        return [whole[:, segment] for segment in segments]
 
     @property
-    def form(self) -> tuple:
-        """What decides which operations a pass runs on which memory, apart from its batch."""
-        return tuple((index, layer.used, self.shared) for index, layer in self.deferred.items())
+    def deferral(self) -> tuple:
+        """Beside its batch, this decides which operations a pass runs on which memory."""
+        return tuple((index, layer.used, self.one_start) for index, layer in self.deferred.items())
 
-    def advance(self, samples: int) -> None:
+    def count_step(self, samples: int) -> None:
         """Count in a step of this many rows, whether it was run or replayed."""
-        self.network.passes += 1
         for layer in self.deferred.values():
             layer.used += samples
 
-    def forward(self, images: Tensor, counts: Tensor | None = None) -> Tensor:
-        """Samples × clients × outputs, from samples × clients × channels × …, for the stack's first clients.
+    def bind(self, clients: int) -> Binding:
+        """Lend the module the first clients' tensors, as new leaves."""
+        leaves = []
+        for index, (slot, values) in enumerate(zip(self.layout.parameters, self.parameters)):
+            # A deferred layer's own tensor is never read. It only stands for the layer.
+            shown = values[: 1 if index in self.deferred else clients]
+            tensor = folded(shown, slot).detach().requires_grad_()
+            leaves.append(Leaf(slot, tensor, values[:clients], self.deferred.get(index)))
+        lent = {leaf.slot.name: leaf.tensor for leaf in leaves}
+        for slot, values in zip(self.layout.buffers, self.buffers):
+            lent[slot.name] = folded(values[:clients], slot).data
+        self.lender.bind(lent)
+        constants = [tensor for tensor in self.network.unshared if not tensor.requires_grad]
+        slots = self.layout.parameters + self.layout.buffers
+        self._binding = Binding(
+            clients=clients,
+            leaves={id(leaf.tensor): leaf for leaf in leaves},
+            shapes={id(lent[slot.name]): torch.Size(slot.shape) for slot in slots},
+            known={*map(id, lent.values()), *map(id, constants), id(PADDED_BATCH_SIZE)},
+            departures=Departures(self.network.batch_counters(), records_statistics=self.mode is Mode.TRAIN),
+            frozen_taps=self.lender.frozen_taps,
+            channels_last=self.lender.channels_last,
+        )
+        return self._binding
 
-        `counts` gives each one's real samples, if some are padding.
-        """
-        network, shape, clients = self.network, images.shape[:2], images.shape[1]
-        if clients != self.active:
-            self.activate(clients)
-        if network.channels_last and clients > 1 and kernels.suit(images):
-            folded = fold(images)
-        elif network.channels_last:
-            folded = images.movedim((1, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
-        else:
-            folded = images.contiguous().flatten(1, 2)
-        rules = FOLDING_RULES if network.layout.rewritten else PLAIN_RULES
-        with (
-            torch.autocast(network.device.type, torch.bfloat16) if network.mixed else contextlib.nullcontext(),
-            Folding(shape, counts, self.leaves, rules, network.layout.compiled, self.mode == "train", network.frozen),
-        ):
-            outputs = network.module(folded)
-        network.passes += 1
-        if self.mode == "train":
-            self._settle(len(images), counts)
-        return outputs.float().reshape(len(images), clients, -1)
+    def forward(self, inputs: Tensor, counts: Tensor | None = None) -> Tensor:
+        """Give samples × clients × classes, for inputs of the first few clients that are samples × clients × …."""
+        samples, clients = inputs.shape[:2]
+        binding = self._binding if self._binding and self._binding.clients == clients else self.bind(clients)
+        images = self._folded_inputs(inputs)
+        setattr(images, CLIENT_AXIS, 1)
+        folding = Folding(binding, FOLDED_FORMS, samples, counts)
+        # A checkpointed block would be run again in the backward pass, where no mode sees it.
+        no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("The model checkpoints its activations.")
+        with self._refusing_side_effects(), no_checkpoints, self.network.autocast():
+            output = self.run_module(images, folding)
+            folding.finish(output)
+        return self.network.logits(output, samples, clients)
+
+    def run_module(self, images: Tensor, folding: Folding) -> Tensor:
+        """All the model's own Python runs inside this call."""
+        with folding:
+            return main_output(self.network.module(images))
+
+    def _folded_inputs(self, inputs: Tensor) -> Tensor:
+        if not self.lender.channels_last:
+            return inputs.contiguous().flatten(1, 2)
+        if inputs.shape[1] > 1 and kernels.can_run(inputs):
+            return fold(inputs)
+        return inputs.movedim((1, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
+
+    @contextlib.contextmanager
+    def _refusing_side_effects(self) -> Iterator[None]:
+        """State that changes in a pass would be shared by the clients of a stack, and be missed by a replay."""
+        state = self.network.state
+        inside = state.inside.read()
+        draws = global_draws()
+        versions = [tensor._version for tensor in self.network.unshared]
+        yield
+        if not state.inside.read().same_as(inside):
+            raise Unsupported("it changes its own attributes")
+        if state.outside.has_changed():
+            raise Unsupported("it changes Python state outside itself")
+        if draws != global_draws():
+            raise Unsupported("it draws from Python's or NumPy's generator")
+        if versions != [tensor._version for tensor in self.network.unshared]:
+            raise Unsupported("it changes a tensor that is not in its state dict")
 
     def backward(self, loss: Tensor) -> list[Gradient]:
-        """The gradient for each segment of the layout; those of idle entries are empty."""
-        loss.backward()  # Given a vector's weights, PyTorch would import SymPy.
+        """Give the gradient of each segment of the layout. Those of idle entries are empty."""
+        assert self._binding
+        loss.backward()  # Given the gradient of a vector, PyTorch would import SymPy.
         gradients = []
-        for leaf in self.leaves.values():
+        for leaf in self._binding.leaves.values():
             if (grad := leaf.tensor.grad) is not None:
                 grad = grad.to_dense() if grad.is_sparse else grad
-                leaf.gradient.dense = (grad.movedim(1, -1) if leaf.slot.channels_last else grad).reshape(
-                    self.active, -1
-                )
+                stored = grad.movedim(1, -1) if leaf.slot.channels_last else grad
+                leaf.gradient.dense = stored.reshape(self._binding.clients, -1)
             gradients.append(leaf.gradient)
-            leaf.tensor.grad, leaf.gradient = None, Gradient()
+            leaf.tensor.grad = None
+            leaf.gradient = Gradient()
         return gradients + [Gradient() for _ in self.parameters[len(gradients) :]]
-
-    def changes(self) -> np.ndarray:
-        """Each client's change in the parameters, as clients × entries."""
-        layout, clients = self.network.layout, len(self.parameters[0])
-        deltas = torch.empty(clients, layout.size, device=self.network.device)
-        for index, (segment, now, start) in enumerate(zip(layout.segments, self.parameters, self.starts)):
-            if index in self.deferred:
-                self.deferred[index].multiply_out(deltas[:, segment])
-            else:
-                torch.sub(now, start, out=deltas[:, segment])
-        return deltas.cpu().numpy()
-
-    def summed_changes(self, weights: Vector) -> Vector:
-        """`weights @ changes()`, worked out on the device and with no client's change written out for good."""
-        factors = torch.tensor(weights, dtype=torch.float32, device=self.network.device)
-        parts = [
-            self.deferred[index].weighted_sum(factors) if index in self.deferred else factors @ (now - start)
-            for index, (now, start) in enumerate(zip(self.parameters, self.starts))
-        ]
-        return torch.cat(parts).cpu().numpy()
-
-    def buffer_values(self) -> np.ndarray:
-        """As clients × entries."""
-        return torch.cat([self.parameters[0][:, :0], *self.buffers], dim=1).float().cpu().numpy()
-
-    def activate(self, clients: int) -> None:
-        """Lend the module the first clients' tensors, as new leaves."""
-        layout, self.active = self.network.layout, clients
-        leaves = []
-        for index, (slot, values) in enumerate(zip(layout.parameters, self.parameters)):
-            # A deferred layer's own tensor is never read: it only stands for the layer.
-            tensor = _folded(values[: 1 if index in self.deferred else clients], slot).detach().requires_grad_()
-            leaves.append(Leaf(slot, tensor, values[:clients], self.deferred.get(index)))
-        self.leaves = {id(leaf.tensor): leaf for leaf in leaves}
-        self.bound_buffers = {s.name: _folded(values[:clients], s) for s, values in zip(layout.buffers, self.buffers)}
-        self.network.bind(
-            {leaf.slot.name: leaf.tensor for leaf in leaves} | {n: b.data for n, b in self.bound_buffers.items()}
-        )
-
-    def _settle(self, samples: int, counts: Tensor | None) -> None:
-        """Take back any tensor that the model replaced rather than changed in place, as max-norm constraints do."""
-        for leaf in self.leaves.values():
-            if leaf.tensor.data_ptr() != leaf.values.data_ptr():
-                # Through `data`, so that autograd does not take the weight for changed since it was used.
-                leaf.tensor.data = _folded(leaf.values, leaf.slot).data.copy_(leaf.tensor.detach())
-        for name, bound in self.bound_buffers.items():
-            table, key = self.network.places[name][0]
-            if table[key].data_ptr() != bound.data_ptr():
-                table[key] = bound.data.copy_(table[key].detach())
-            if key == "num_batches_tracked" and (samples == 1 or counts is not None):
-                bound.view(-1).sub_(1 if counts is None else counts.eq(1).long()).clamp_(min=0)
-
-
-def _folded(values: Tensor, slot: Slot) -> Tensor:
-    """Clients × entries, in the shape of the module's tensor with one client's below another's."""
-    if not slot.shape:
-        return values.view(()) if len(values) == 1 else values.view(-1)
-    folded = values.view(-1, *slot.live_shape[1:])
-    return folded.movedim(-1, 1) if slot.channels_last else folded

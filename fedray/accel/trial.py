@@ -1,210 +1,232 @@
-"""Finding the fastest way to run a model that still gives the model's own results."""
+"""Before the first round, a form of the accelerator must take real steps as the plain trainer does.
 
-import math
-import re
+The trial is a filter and no proof, since it cannot see a branch that it does not take. Real steps stay guarded.
+"""
+
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from fedray.accel import kernels
 from fedray.accel.folding.convolutions import Layer
-from fedray.accel.replay.check import replays_alike, shake
-from fedray.accel.stack import Mode, Network, copy_of, named_tensors, set_mode
-from fedray.base.determinism import CPU, seeded
-from fedray.base.errors import InputError
-from fedray.base.layout import Layout, Slot, Window
+from fedray.accel.folding.guard import tensors_in
+from fedray.accel.trainer import StackedTrainer
+from fedray.accel.unsupported import Unsupported
+from fedray.base.determinism import seeded
+from fedray.base.layout import Slot, Window
 from fedray.base.randomness import stream
-from fedray.federation.stacks import STACK_LIMITS
-from fedray.models.packing import pack
+from fedray.base.vectors import Vector, Weights, equal_entries
+from fedray.training import batches
+from fedray.training.batches import StepRows
+from fedray.training.facts import STACK_LIMITS, Acceleration
+from fedray.training.feed import Feed
+from fedray.training.network import Mode, Network
+from fedray.training.plain import PlainTrainer
+from fedray.training.settings import Local
+from fedray.training.trainer import LocalJob, Trainer
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_MOST_ACTIVATIONS = 2**21
+"""A real batch that is larger than this is cut down for the trial."""
+_RATE = 1024.0
+"""A step this long shows the gradient whole, above the rounding of the weights that it is added to."""
+_TOLERANCE = 1e-3
+_GRADIENT_TOLERANCE = 0.1
+"""One ReLU that falls the other way by rounding moves a small batch's gradient by several percent."""
 
 
-def plain_layout(module: nn.Module, frozen_statistics: bool) -> Layout:
-    """What trains and what travels, with no rewriting."""
-    parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
-    if not parameters or any(tensor.dtype != torch.float32 for tensor in parameters.values()):
-        raise InputError("model.name: the model needs trainable parameters, all of them float32.")
-    saved = module.state_dict().keys()
-    for name, tensor in module.named_buffers():
-        if tensor.layout != torch.strided and (name in saved or not tensor.is_sparse):
-            raise InputError(f"model.name: the buffer {name} is sparse. Make it dense, or COO with persistent=False.")
-    buffers = [
-        Slot(name, tuple(tensor.shape))
-        for name, tensor in module.named_buffers()
-        if name in saved and not frozen_statistics and (tensor.is_floating_point() or tensor.numel() == 1)
-    ]
-    blocks = _blocks(list(parameters))
-    return Layout(tuple(Slot(name, tuple(t.shape), blocks[name]) for name, t in parameters.items()), tuple(buffers))
+@dataclass(frozen=True)
+class _Outcome:
+    """This is what one client's first step gave."""
+
+    loss: float
+    gradient: Vector
+    buffers: Vector
 
 
-def check_layout(module: nn.Module, layout: Layout, frozen_statistics: bool) -> None:
-    """A resumed run keeps its layout, so its model's code must not have changed shape since."""
-    plain = plain_layout(module, frozen_statistics)
-    now, then = ({(slot.name, slot.shape) for slot in one.parameters + one.buffers} for one in (plain, layout))
-    if changed := now ^ then:
-        raise InputError(f"model.name: the tensor {min(changed)[0]} has changed since the run began. Put it back.")
+class Trial:
+    """Two made-up clients have real examples, and weights of their own."""
+
+    def __init__(self, network: Network, feed: Feed, batch_size: int) -> None:
+        self.network = network
+        self.feed = feed
+        self.plain = PlainTrainer(network)
+        self.starts = [_shaken(network, stream(0, "trial weights", client)) for client in range(2)]
+        fitting = max(3, _MOST_ACTIVATIONS // network.facts.activations)
+        real = min(max(batch_size, 4), fitting)
+        self.batch_sizes = [(8, 6) if fitting >= 8 else (3, 2), (real, real)]
+        """The first pair needs padding, and the second has the run's own size."""
+        self._plain_outcomes: dict[tuple[int, int], _Outcome] = {}
+
+    def form(self, mixed: bool) -> Acceleration:
+        """See how each parameter is used in a pass of each mode, and store it to suit."""
+        samples = self.batch_sizes[0][0]
+        uses = _Uses(samples)
+        for mode in (Mode.PREDICT, Mode.TRAIN):
+            with self._seeded(), self.plain.loaded(self.starts[:1], mode) as model, torch.no_grad(), uses:
+                model.forward(self._inputs(samples))
+        layout = self.network.layout
+        by_name = {slot.name: uses.of[id(self.network.tensors[slot.name])] for slot in layout.parameters}
+        slots = tuple(_stored_as(slot, by_name[slot.name], mixed) for slot in layout.parameters)
+        deferrable = tuple(name for name, found in by_name.items() if found == [_LINEAR, _LINEAR] and not mixed)
+        return Acceleration(replace(layout, parameters=slots), stacks=False, replays=False, deferrable=deferrable)
+
+    def disagreement(self, form: Acceleration) -> str:
+        """Say why the model cannot run in this form, or nothing if it can."""
+        trainer = StackedTrainer(self.network, form)
+        try:
+            for sizes in self.batch_sizes:
+                jobs = [self._job(client, size) for client, size in enumerate(sizes if form.stacks else sizes[:1])]
+                local = Local(steps=1, batch_size=sizes[0])
+                with self._seeded(), _WithoutDropout():
+                    trained = trainer.train(jobs, self.feed, local, _RATE, wanted=lambda: True)
+                for client, found in enumerate(zip(trained.losses, trained.changes() / -_RATE, trained.buffers())):
+                    self._compare(_Outcome(*found), self._plain_outcome(client, sizes[client]))
+            _require_close("output in eval mode", self._predictions(trainer), self._predictions(self.plain))
+        except Unsupported as refusal:
+            return refusal.reason
+        return ""
+
+    def replays_exactly(self, form: Acceleration) -> bool:
+        """A tape calls other overloads of some operations, which must give the same bits. A CUDA graph does not."""
+        limit = STACK_LIMITS[self.network.device.type].replayed_activations
+        if 8 * self.network.facts.activations > limit:
+            return False
+        if self.network.device.type == "cuda":
+            return True
+        outcomes = []
+        local = Local(steps=3, batch_size=3, momentum=0.5)
+        for replays in (False, True):
+            trainer = StackedTrainer(self.network, replace(form, replays=replays), steps_before_recording=1)
+            jobs = [self._job(client, 9) for client in range(2 if form.stacks else 1)]
+            try:
+                with self._seeded():
+                    trained = trainer.train(jobs, self.feed, local, 1e-3, wanted=lambda: True)
+                    drawn = torch.get_rng_state().numpy()
+            except Unsupported:
+                return False
+            outcomes.append(
+                [array.tobytes() for array in (trained.losses, trained.changes(), trained.buffers(), drawn)]
+            )
+        return outcomes[0] == outcomes[1]
+
+    def _compare(self, found: _Outcome, wanted: _Outcome) -> None:
+        layout = self.network.layout
+        _require_close("loss", np.array(found.loss), np.array(wanted.loss))
+        # Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
+        floor = _TOLERANCE * float(np.linalg.norm(wanted.gradient))
+        for slot, part in zip(layout.parameters, layout.segments):
+            what = f"gradient of {slot.name}"
+            _require_close(what, found.gradient[part], wanted.gradient[part], _GRADIENT_TOLERANCE, floor)
+        for slot, part in zip(layout.buffers, layout.buffer_segments):
+            _require_close(f"buffer {slot.name}", found.buffers[part], wanted.buffers[part])
+
+    def _plain_outcome(self, client: int, size: int) -> _Outcome:
+        """The gradient is read without an optimiser, since building one makes PyTorch import its compiler."""
+        if (client, size) not in self._plain_outcomes:
+            job = self._job(client, size)
+            step = next(batches.steps([job.rows], [job.rng], Local(steps=1, batch_size=size), self.feed.axes))
+            inputs, targets = self.feed.batch(step)
+            with self._seeded(), _WithoutDropout(), self.plain.loaded([job.start], Mode.TRAIN) as model:
+                loss = self.feed.losses(model.forward(inputs), targets).mean()
+                model.backward(loss)
+                gradient = model.take_gradients()[0].numpy()
+                self._plain_outcomes[client, size] = _Outcome(loss.item(), gradient, self.network.weights().buffers)
+        return self._plain_outcomes[client, size]
+
+    def _predictions(self, trainer: Trainer) -> np.ndarray:
+        with self._seeded(), trainer.loaded(self.starts[:1], Mode.PREDICT) as model, torch.no_grad(), _WithoutDropout():
+            return model.forward(self._inputs(self.batch_sizes[0][0])).cpu().numpy()
+
+    def _job(self, client: int, size: int) -> LocalJob:
+        rng = stream(0, "trial rows", client)
+        return LocalJob(self.starts[client], rng.integers(len(self.feed.examples), size=size), rng)
+
+    def _inputs(self, samples: int) -> Tensor:
+        return self.feed.batch(StepRows.of_one_client(self._job(0, samples).rows)).inputs
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Every pass draws the same numbers, and finds the user's globals as they were."""
+        try:
+            with seeded(stream(0, "trial"), self.network.device):
+                yield
+        finally:
+            self.network.state.outside.restore()
 
 
-def probe(
-    module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool, on_cpu: bool = True
-) -> Layout:
-    layout = _fastest_form(module, image, classes, frozen_statistics, mixed, on_cpu)
-    return replace(layout, replayable=replays_alike(module, layout, image, frozen_statistics, mixed, on_cpu))
+def _shaken(network: Network, rng: np.random.Generator) -> Weights:
+    """Weights that start at zero, or all alike, would hide a mistake."""
+    first = network.first_weights()
+    noise = torch.randn(
+        len(first.parameters), generator=torch.Generator().manual_seed(int(rng.integers(2**32)))
+    ).numpy()
+    for segment in network.layout.segments:
+        noise[segment] *= 0.3 * max(float(np.abs(first.parameters[segment]).mean()), 0.05)
+    return Weights(first.parameters + noise, first.buffers)
 
 
-def _fastest_form(
-    module: nn.Module, image: tuple[int, ...], classes: int, frozen_statistics: bool, mixed: bool, on_cpu: bool
-) -> Layout:
-    """Try the model as a stack and then alone, with the kernels and without; else leave it as it is."""
-    plain = plain_layout(module, frozen_statistics)
-    with seeded(stream(0, "probe")):
-        trial = _Trial(copy_of(module), plain, image, classes, frozen_statistics)
-        plain = replace(plain, activations=trial.watch.largest // len(trial.images) + 1)
-        if trial.replaces_weights:
-            return plain
-        slots = tuple(trial.watch.refine(slot, trial.tensors[slot.name], mixed) for slot in plain.parameters)
-        all_train = all(parameter.requires_grad for parameter in module.parameters())
-        alone = None
-        may_compile = on_cpu and not mixed and not trial.watch.second_order and kernels.suit()
-        for compiled in (True, False) if may_compile else (False,):
-            layout = replace(plain, parameters=slots, rewritten=True, compiled=compiled)
-            if not trial.agrees(layout, 1):
-                continue
-            if not all_train or 2 * layout.size > STACK_LIMITS["cpu" if on_cpu else "cuda"].parameters:
-                return layout
-            if trial.agrees(layout, 2):
-                return replace(layout, stackable=True)
-            alone = alone or layout
-        return alone or plain
+def _require_close(
+    what: str, found: np.ndarray, wanted: np.ndarray, tolerance: float = _TOLERANCE, floor: float = 1e-6
+) -> None:
+    if not np.isfinite(wanted).all():  # A buffer may be a mask.
+        same = equal_entries(found, wanted) & what.startswith("buffer")
+        found, wanted = np.where(same, 0, found), np.where(same, 0, wanted)
+    if not np.linalg.norm(found - wanted) <= tolerance * np.linalg.norm(wanted) + floor < np.inf:
+        raise Unsupported(f"the {what} came out differently in a trial")
 
 
-class _Watch(TorchFunctionMode):
-    """Turns dropout off, and notes the largest tensor and how each parameter is used."""
-
-    def __init__(self, samples: int = 0) -> None:
-        super().__init__()
-        self.samples, self.largest = samples, 0
-        self.second_order = False
-        """Whether it differentiates a gradient. Kernels cannot, and a larger batch may reach one that these do not."""
-        self.uses: dict[int, list[Window | str]] = defaultdict(list)
+class _WithoutDropout(TorchFunctionMode):
+    """A stack draws one mask for all its clients, so its masks are not the plain trainer's."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in _DROPOUTS:
-            return args[0]
-        result = func(*args, **(kwargs or {}))
-        call = {**dict(zip(("input", "weight"), args)), **(kwargs or {})}
-        self.second_order |= bool(call.get("create_graph"))
-        use: Window | str = "other"
+        return args[0] if func in _DROPOUTS else func(*args, **(kwargs or {}))
+
+
+_LINEAR = "as a linear layer's weight, on one row a sample"
+_CONVOLUTION = "as a convolution's weight"
+_OTHER = "in another way"
+Use = Window | str
+"""A window stands for a convolution on an image so small that only those taps meet it."""
+
+
+class _Uses(TorchFunctionMode):
+    """This notes each use of each parameter."""
+
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self.samples = samples
+        self.of: dict[int, list[Use]] = defaultdict(list)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if isinstance(result, int | torch.Size | torch.dtype | torch.device):
+            return result
+        use: Use = _OTHER
         if func in (functional.conv2d, functional.conv3d):
-            layer = Layer.of(*args, **(kwargs or {}))
+            layer = Layer.of(*args, **kwargs)
             plan = layer.plan(layer.weight.shape) if layer else None
-            use = (plan and plan.window) or "convolution"
-        elif func is functional.linear and call["input"].shape[:-1] == (self.samples,):
-            use = "linear"
-        for value in tree_leaves((args, kwargs)):
-            if isinstance(value, nn.Parameter) and not isinstance(
-                result, int | torch.Size | torch.dtype | torch.device
-            ):
-                self.uses[id(value)].append(use if value is call.get("weight") else "other")
-        if isinstance(result, Tensor) and result._base is None:
-            self.largest = max(self.largest, result.numel())
+            use = (plan and plan.window) or _CONVOLUTION
+        elif (
+            func is functional.linear and len(args) > 1 and args[0].shape[:-1] == (self.samples,) and args[1].dim() == 2
+        ):
+            use = _LINEAR
+        for tensor in tensors_in((*args, *kwargs.values())):
+            if isinstance(tensor, nn.Parameter):
+                self.of[id(tensor)].append(use if len(args) > 1 and tensor is args[1] else _OTHER)
         return result
 
-    def refine(self, slot: Slot, tensor: Tensor, mixed: bool) -> Slot:
-        """The slot with the faster form that its uses, in one pass of each mode, allow."""
-        uses = self.uses[id(tensor)]
-        if uses == ["linear", "linear"] and len(slot.shape) == 2:
-            return replace(slot, plain_linear=not mixed)
-        if not uses or {"other", "linear"} & set(uses):
-            return slot
-        window = uses[0] if len(set(uses)) == 1 and isinstance(uses[0], tuple) and not mixed else None
-        return replace(slot, channels_last=True, window=window)
 
-
-class _Trial:
-    """Two made-up clients with their own weights and unequal batches, and what the plain module makes of them."""
-
-    def __init__(self, module: nn.Module, layout: Layout, image: tuple[int, ...], classes: int, frozen: bool) -> None:
-        self.module, self.plain, self.classes, self.frozen = module, layout, classes, frozen
-        self.tensors = named_tensors(module)
-        self.counts = [8, 6] if math.prod(image) <= 3 * 64**2 else [3, 2]
-        self.images = torch.randn(self.counts[0], 2, *image)
-        self.targets = torch.randn(self.counts[0], 2, classes)
-        self.targets[self.counts[1] :, 1] = 0
-        self.watch = _Watch(self.counts[0])
-        storages = [parameter.untyped_storage() for parameter in module.parameters()]
-        self.expected = [self._run_plain(0)]
-        self.replaces_weights = any(p.untyped_storage() is not old for p, old in zip(module.parameters(), storages))
-
-    def agrees(self, layout: Layout, clients: int) -> bool:
-        network = Network(self.module, layout, CPU, self.frozen, mixed=False)
-        try:
-            while len(self.expected) < clients:
-                self.expected.append(self._run_plain(len(self.expected)))
-            expected, counts = self.expected[:clients], self.counts[:clients]
-            uneven = torch.tensor(counts) if clients > 1 else None
-            # A checkpointed block would be run again in backward, where nothing is redirected.
-            unhooked = torch.autograd.graph.disable_saved_tensors_hooks("The model is checkpointed.")
-            with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch(), unhooked:
-                outputs = stack.forward(self.images[:, :clients], uneven)
-                gradients = stack.backward((outputs * self.targets[:, :clients]).sum())
-                flat = torch.cat([g.value(like) for g, like in zip(gradients, stack.parameters)], dim=1)
-                buffers = torch.from_numpy(stack.buffer_values())
-            if clients > 1:  # However faintly one client's images reach the other's outputs, some bit will show it.
-                others = self.images * torch.tensor([1.0, -30.0]).view(2, *(1,) * (self.images.dim() - 2))
-                with network.stack([pack(one["before"], layout) for one in expected], "train") as stack, _Watch():
-                    if not stack.forward(others, uneven)[:, 0].equal(outputs[:, 0]):
-                        return False
-            with network.stack([pack(expected[0]["before"], layout)], "predict") as stack, torch.no_grad(), _Watch():
-                checks = [(stack.forward(self.images[:, :1])[:, 0], expected[0]["predict"], 1e-3)]
-        except Exception:  # Whatever the model cannot do in this form, it will do in a plainer one.
-            return False
-        for client, one in enumerate(expected):
-            wanted = pack(one["after"], layout)
-            checks.append((outputs[: counts[client], client], one["train"], 1e-3))
-            # One ReLU that falls the other way by rounding moves a small batch's gradient by several percent.
-            checks.append((flat[client], torch.from_numpy(wanted.parameters), 0.1))
-            checks.append((buffers[client], torch.from_numpy(wanted.buffers), 1e-3))
-        return all((found - wanted).norm() <= tolerance * wanted.norm() for found, wanted, tolerance in checks)
-
-    def _run_plain(self, client: int) -> dict[str, Any]:
-        for slot in self.plain.parameters:
-            shake(self.tensors[slot.name])
-        run: dict[str, Any] = {"before": {name: tensor.detach().clone() for name, tensor in self.tensors.items()}}
-        images = self.images[: self.counts[client], client].contiguous()
-        modes: tuple[Mode, ...] = ("predict", "train")
-        for mode in modes:
-            set_mode(self.module, mode, self.frozen)
-            with self.watch, torch.set_grad_enabled(mode == "train"):
-                run[mode] = self.module(images.clone())
-            if not isinstance(run[mode], Tensor) or run[mode].shape != (len(images), self.classes):
-                found = tuple(run[mode].shape) if isinstance(run[mode], Tensor) else f"a {type(run[mode]).__name__}"
-                raise InputError(
-                    f"model.name: for {len(images)} images the model gives {found}, but the data has {self.classes} "
-                    f"classes. It must give a tensor of logits, ({len(images)}, {self.classes})."
-                )
-        names = [slot.name for slot in self.plain.parameters]
-        loss = (run["train"] * self.targets[: len(images), client]).sum()
-        gradients = torch.autograd.grad(loss, [self.tensors[name] for name in names], allow_unused=True)
-        if unused := [name for name, gradient in zip(names, gradients) if gradient is None and ".lora_B." in name]:
-            raise InputError(f"lora.targets: the model bypasses the adapter {unused[0]}. Name the other layers.")
-        run["after"] = {name: tensor.detach().clone() for name, tensor in self.module.named_buffers()} | {
-            name: torch.zeros_like(self.tensors[name]) if gradient is None else gradient
-            for name, gradient in zip(names, gradients)
-        }
-        return run
-
-
-def _blocks(names: list[str]) -> dict[str, str]:
-    """Each tensor's top-level stage, or its block where a top-level list holds the blocks of a transformer."""
-    paths = [name.removeprefix("base_model.model.") for name in names]
-    numbered = r"(.*?\b(blocks|layers|stages)\.[^.]+|[^.]+)"
-    return {name: match[0] for name, path in zip(names, paths) if (match := re.match(numbered, path))}
+def _stored_as(slot: Slot, uses: list[Use], mixed: bool) -> Slot:
+    if not uses or _OTHER in uses or _LINEAR in uses:
+        return slot
+    window = uses[0] if len(set(uses)) == 1 and isinstance(uses[0], tuple) and not mixed else None
+    return replace(slot, channels_last=True, window=window)

@@ -1,7 +1,11 @@
-"""The base of every block of settings, and of the parts that `kind` chooses among."""
+"""Sections of the settings, and the parts that `kind` chooses among, derive from the classes here."""
 
+import difflib
+import enum
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import CodeType
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -28,8 +32,18 @@ class UnknownKey(BadKey):
     """A key that its section does not have."""
 
 
+class Need(enum.Enum):
+    """One section may need these of a run, and another may forbid them. Each value completes "It needs …"."""
+
+    ROUNDS = "every update of a step to start from one model"
+    SERVER_STEP = "the server to step by its aggregator and optimiser"
+    SGD = "each update to be a sum of gradients"
+    ERROR_FEEDBACK = "what compression leaves out to be fed back"
+    SINGLE_UPDATES = "to read or change each client's update"
+
+
 class Section(BaseModel):
-    """Frozen settings that refuse unknown keys."""
+    """A section is a frozen block of settings that refuses unknown keys."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
@@ -45,6 +59,14 @@ class Section(BaseModel):
             if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
                 raise BadKey(key, f"{str(value).lower()} is not a value for this key, which is not a switch.")
         return given
+
+    def needs(self) -> set[Need]:
+        """A run is refused if another of its sections forbids one of these."""
+        return set()
+
+    def forbids(self) -> dict[Need, str]:
+        """Each reason completes "It needs …, but …", and says what to use instead."""
+        return {}
 
 
 def one_of(given: Any, usual: str, default: float, other: str) -> Any:
@@ -62,6 +84,10 @@ class Part(Section):
     """One choice for a section of the settings. It owns its settings, its formula and its citation."""
 
     kind: str = ""
+
+    @property
+    def is_built_in(self) -> bool:
+        return _is_built_in(type(self))
 
 
 @dataclass(frozen=True)
@@ -89,7 +115,21 @@ class Choice:
             raise BadKey("kind", f"{kind} must be a subclass of fedray.{self.base.__name__}.")
         if missing := sorted(part.__abstractmethods__):
             raise BadKey("kind", f"{kind} must define {' and '.join(missing)}.")
+        self._check_hooks(part, kind)
         return part
+
+    def _check_hooks(self, part: type[Part], kind: str) -> None:
+        """Refuse a method that was meant for a hook, but that nothing would ever call."""
+        hooks = _methods([ancestor for ancestor in part.__mro__ if _is_built_in(ancestor)]).keys() - dir(Section)
+        own = _methods([ancestor for ancestor in part.__mro__ if ancestor not in self.base.__mro__])
+        called = {name for method in own.values() for name in names_in(method.__code__)}
+        public_hooks = sorted(name for name in hooks if not name.startswith("_"))
+        for name in sorted(own.keys() - hooks - called - set(dir(Section))):
+            # A class with no hook at all would run as the default under a name of its own.
+            likeness = 0.75 if hooks & own.keys() else 0
+            nearest = difflib.get_close_matches(name, public_hooks, n=1, cutoff=likeness)
+            if nearest and nearest[0] not in own and not name.startswith("_"):
+                raise BadKey("kind", f"nothing would call the method {name} of {kind}. Did you mean {nearest[0]}?")
 
     def select(self, given: Any) -> Part:
         if isinstance(given, self.base):
@@ -108,3 +148,20 @@ class Choice:
     def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
         dump = core_schema.plain_serializer_function_ser_schema(lambda part: part.model_dump(warnings=False))
         return core_schema.no_info_plain_validator_function(self.select, serialization=dump)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """These are the attributes, globals and strings that some code mentions, in its inner functions too."""
+    names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= names_in(constant)
+    return names
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("fedray.")
+
+
+def _methods(classes: list[type]) -> dict[str, Any]:
+    return {name: value for kind in classes for name, value in vars(kind).items() if inspect.isfunction(value)}

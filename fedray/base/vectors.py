@@ -1,4 +1,4 @@
-"""The arrays that travel between server and clients, and how checkpoints refer to them."""
+"""Models and updates travel between server and clients as flat float32 vectors."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from pydantic import GetPydanticSchema
 from pydantic_core import core_schema
 
 STRETCH = 2**16
+"""This many entries of a few vectors fit in a core's cache."""
 
 
 def _set_aside(array: np.ndarray, info: Any) -> str:
@@ -34,14 +35,31 @@ class Weights:
 
 
 def finite(*vectors: np.ndarray) -> bool:
-    """A sum of squares is the quickest look at every entry, but it can overflow."""
+    """A sum of squares is the quickest look at every entry. Where it overflows, each entry is looked at."""
     return all(np.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all() for vector in vectors)
 
 
-def entrywise(formula: Callable[..., Any], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
-    """A formula of several steps, a stretch at a time, so that its partial results stay in the cache.
+def equal_entries(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Say for each entry whether it is the same in both. NaN counts as the same as NaN."""
+    return (left == right) | (np.isnan(left) & np.isnan(right))
 
-    It is given a stretch of each vector, and last the stretch to write.
+
+def finite_where_changed(now: np.ndarray, before: np.ndarray) -> bool:
+    """A buffer may hold infinities from the start, as an attention mask does. Only new ones mean divergence."""
+    return finite(now) or bool((np.isfinite(now) | equal_entries(now, before)).all())
+
+
+def read_only(vector: Vector) -> Vector:
+    """Users' methods get such views of whatever outlives their call."""
+    view = vector.view()
+    view.flags.writeable = False
+    return view
+
+
+def entrywise(formula: Callable[..., Any], *vectors: np.ndarray, out: Vector | None = None) -> Vector:
+    """Work out a formula a stretch at a time, so that its partial results stay in the cache.
+
+    The formula is given a stretch of each vector, and last the stretch to write.
     """
     out = np.empty(len(vectors[0]), np.float32) if out is None else out
     for start in range(0, len(out), STRETCH):

@@ -1,8 +1,8 @@
-"""Dividing the training split among clients."""
+"""A partition divides the training split among the clients."""
 
 import json
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from fedray.base.errors import InputError
 from fedray.base.files import read_text
 from fedray.base.parts import BadKey, Choice, Part, Probability, Share
+from fedray.data.class_counts import ClassCounts
 from fedray.data.dataset import Split
 
 DEFAULT_CLIENTS = 20
@@ -25,6 +26,8 @@ class ClientRows:
     order: np.ndarray
     bounds: np.ndarray
     notes: list[str] = field(default_factory=list)
+    names: list[str] | None = None
+    """Clients that are sites have their sites' names."""
 
     @classmethod
     def from_owners(cls, owners: np.ndarray, clients: int, *notes: str) -> "ClientRows":
@@ -41,15 +44,14 @@ class ClientRows:
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds)
 
-    def class_counts(self, train: Split, classes: int) -> np.ndarray:
-        """Clients × classes."""
-        counts = np.zeros((len(self), classes), np.int64)
-        owners, labels = np.repeat(np.arange(len(self)), self.sizes), train.labels[self.order]
-        if labels.ndim == 1:
-            np.add.at(counts, (owners, labels), 1)
-        else:
-            np.add.at(counts, owners, labels)
-        return counts
+    def class_counts(self, train: Split, classes: int) -> ClassCounts:
+        owners = np.repeat(np.arange(len(self)), self.sizes)
+        labels = train.labels[self.order]
+        if labels.ndim == 2:
+            rows, labels = np.nonzero(labels)
+            owners = owners[rows]
+        pairs, counts = np.unique(owners * classes + labels, return_counts=True)
+        return ClassCounts((len(self), classes), pairs // classes, pairs % classes, counts)
 
 
 class Partition(Part):
@@ -93,7 +95,8 @@ class Drawn(Partition):
         clients = clients or DEFAULT_CLIENTS
         if clients > len(train):
             raise InputError(f"clients: {clients} is more than the {len(train)} training samples. Lower it.")
-        owners, least = self.owners(train.strata, clients, rng), self.least(len(train), clients)
+        owners = self.owners(train.strata, clients, rng)
+        least = self.least(len(train), clients)
         moved = _top_up(owners, clients, least, rng)
         notes = [f"{moved:,} rows moved from the largest clients so that each has {least} or more."] if moved else []
         return ClientRows.from_owners(owners, clients, *notes)
@@ -150,7 +153,8 @@ class Shards(Drawn):
     per_client: PositiveInt = Field(2, description="Shards for each client.")
 
     def owners(self, strata: np.ndarray, clients: int, rng: np.random.Generator) -> np.ndarray:
-        rows, shards = len(strata), clients * self.per_client
+        rows = len(strata)
+        shards = clients * self.per_client
         if shards > rows:
             raise InputError(f"partition.per_client: {shards} shards are more than the {rows} samples. Lower it.")
         owners = np.empty(rows, np.int64)
@@ -170,7 +174,8 @@ class Sites(Partition):
         names, owners = np.unique(train.sites, return_inverse=True)
         _check_count(clients, len(names), "the data has that many sites")
         listed = ", ".join(f"{number} {name}" for number, name in enumerate(names[:20]))
-        return ClientRows.from_owners(owners, len(names), f"Clients are the sites {listed}{'…' * (len(names) > 20)}.")
+        note = f"Clients are the sites {listed}{'…' if len(names) > 20 else ''}."
+        return replace(ClientRows.from_owners(owners, len(names), note), names=list(map(str, names)))
 
 
 class PartitionFile(Partition):

@@ -1,7 +1,8 @@
-"""Settings → data, partition, devices and model: all that is fixed before the first round."""
+"""An experiment is all that is fixed before the first round, but for the examples themselves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -9,71 +10,131 @@ import xxhash
 from fedray.base import references
 from fedray.base.layout import Layout
 from fedray.base.randomness import stream
-from fedray.data.dataset import Dataset, Split
-from fedray.data.partitions import ClientRows
+from fedray.data.dataset import Dataset
+from fedray.data.store import DividedStore, Division, Roster
+from fedray.methods.aggregators import Aggregator, Mixing, Terms
 from fedray.methods.weighting import Guided
 from fedray.models.recipe import Recipe
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings, choices
+from fedray.tasks.classification import Classification
+from fedray.tasks.task import Task
 from fedray.timing.devices import Fleet
 from fedray.timing.timeline import Clock, Timeline
+from fedray.training.facts import ModelFacts
 
 DEFAULT_COHORT = 10
 
 
 @dataclass(frozen=True)
-class Experiment:
-    """A run without its images, which many runs share."""
+class Setup:
+    """This follows from the settings and the data, before any worker has built the model."""
 
     settings: Settings
+    task: Task
+    roster: Roster
     recipe: Recipe
-    client_rows: ClientRows
-    labels: np.ndarray
-    """The training labels as the clients have them."""
     fleet: Fleet
-    guide: Split | None
     notes: list[str]
-    layout: Layout | None = None
-    """Set once an actor has looked at the model."""
 
-    @classmethod
-    def prepare(cls, settings: Settings, dataset: Dataset) -> "Experiment":
-        from fedray.methods.guide import special_guide
+    def with_model(self, model: ModelFacts) -> "Experiment":
+        return Experiment(**{field.name: getattr(self, field.name) for field in fields(Setup)}, model=model)
 
-        seed, classes = settings.seed, len(dataset.classes)
-        client_rows = settings.partition.divide(dataset.train, settings.clients, stream(seed, "partition"))
-        cohort = settings.clients_per_round or min(DEFAULT_COHORT, len(client_rows))
-        settings = validate(Settings, {**dict(settings), "clients": len(client_rows), "clients_per_round": cohort})
-        guided = isinstance(settings.weighting, Guided)
-        guide, notes = special_guide(settings.weighting, dataset, settings.data.root) if guided else (None, [])  # type: ignore[arg-type]
-        return cls(
-            settings,
-            Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, classes, dataset.normalised),
-            client_rows,
-            settings.partition.labels(dataset.train, client_rows, classes, stream(seed, "label noise")),
-            settings.devices.fleet(len(client_rows), stream(seed, "devices")),
-            guide,
-            [*dataset.notes, *client_rows.notes, *notes],
-        )
+
+def prepare(settings: Settings, dataset: Dataset, first_format: int | None = None) -> tuple[Setup, DividedStore]:
+    """Divide the data among the clients, and deal them their devices."""
+    from fedray.methods.guide import special_guide
+
+    seed = settings.seed
+    classes = len(dataset.classes)
+    client_rows = settings.partition.divide(dataset.train, settings.clients, stream(seed, "partition"))
+    clients = len(client_rows)
+    cohort = settings.clients_per_round or min(DEFAULT_COHORT, clients)
+    settings = validate(Settings, {**dict(settings), "clients": clients, "clients_per_round": cohort})
+
+    guide = None
+    guide_notes: list[str] = []
+    if isinstance(settings.weighting, Guided):
+        guide, guide_notes = special_guide(settings.weighting, dataset, settings.data.root)
+    labels = settings.partition.labels(dataset.train, client_rows, classes, stream(seed, "label noise"))
+    store = DividedStore(dataset, Division(client_rows, labels, guide))
+
+    recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, classes, dataset.normalised)
+    setup = Setup(
+        settings=settings,
+        task=Classification(dataset.multi_label),
+        roster=store.describe(),
+        recipe=replace(recipe, from_format_1=first_format == 1),
+        fleet=settings.devices.fleet(clients, stream(seed, "devices")),
+        notes=[*dataset.notes, *client_rows.notes, *guide_notes],
+    )
+    return setup, store
+
+
+def fingerprints(setup: Setup, store: DividedStore) -> dict[str, str]:
+    """Whatever the settings only name is summed up here by its contents."""
+    client_rows = store.division.client_rows
+    contents = {
+        "partition": client_rows.order.tobytes() + client_rows.bounds.tobytes(),
+        "devices": np.array(list(vars(setup.fleet).values()), np.float32).tobytes(),
+        "model.weights": setup.recipe.start or b"",
+    }
+    for name in choices():
+        contents[f"the code of {name}"] = references.source_of(getattr(setup.settings, name).kind).encode()
+    return {
+        "data": store.dataset.fingerprint,
+        "weighting.data": store.division.guide.fingerprint if store.division.guide else "",
+        **{name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()},
+    }
+
+
+class JobBytes(NamedTuple):
+    down: int
+    up: int
+
+
+@dataclass(frozen=True)
+class Experiment(Setup):
+    model: ModelFacts
+
+    @property
+    def layout(self) -> Layout:
+        return self.model.layout
 
     @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.client_rows.sizes
+    def aggregator(self) -> Aggregator:
+        rate = self.settings.schedule.mixing_rate()
+        return self.settings.aggregator if rate is None else Mixing(rate=rate, window=self.settings.cohort)
 
     @cached_property
-    def job_bytes(self) -> tuple[int, int]:
-        """One job's download and upload."""
-        assert self.layout
-        algorithm, dense, buffers = self.settings.algorithm, 4 * self.layout.trainable, 4 * self.layout.buffer_size
-        message = self.settings.compression.length(self.layout.trainable)
-        return (
-            dense * (1 + algorithm.downloads_memory) + buffers,
-            message + dense * algorithm.measures_sensitivity + buffers,
-        )
+    def terms(self) -> Terms:
+        return Terms(self.layout, self.settings.weighting.size_share)
+
+    @cached_property
+    def client_state(self) -> dict[str, int]:
+        """Each client keeps vectors of these names and lengths."""
+        kept = {"memory": self.settings.algorithm.remembers, "residual": self.settings.keeps_residual}
+        return {name: self.layout.size for name, is_kept in kept.items() if is_kept}
+
+    @cached_property
+    def memory_shares(self) -> np.ndarray:
+        """Each client's memory has this part in the server's."""
+        return self.settings.weighting.population_shares(self.roster.sizes)
+
+    @cached_property
+    def job_bytes(self) -> JobBytes:
+        algorithm = self.settings.algorithm
+        dense = 4 * self.layout.trainable
+        buffers = 4 * self.layout.buffer_size
+        down = dense + buffers + (dense if algorithm.downloads_memory else 0)
+        up = self.settings.compression.length(self.layout.trainable) + buffers
+        return JobBytes(down, up + (dense if algorithm.measures_sensitivity else 0))
 
     def timeline(self, clock: Clock | None = None) -> Timeline:
         settings = self.settings
-        samples = settings.local.samples(self.sizes) + self.sizes * settings.algorithm.measures_sensitivity
+        samples = settings.local.samples(self.roster.sizes)
+        if settings.algorithm.measures_sensitivity:
+            samples = samples + self.roster.sizes
         durations = self.fleet.durations(samples, *self.job_bytes)
         timeline = Timeline(settings.seed, settings.cohort, durations, self.fleet.dropout, clock or Clock())
         settings.schedule.check(replace(timeline, clock=Clock(round=1)))
@@ -81,24 +142,9 @@ class Experiment:
 
     def totals(self, clock: Clock) -> dict[str, float]:
         """Every job that starts downloads, and every arrival has uploaded."""
-        down, up = self.job_bytes
-        sent = {"bytes_up": up * clock.arrivals, "bytes_down": down * clock.jobs_started}
-        return {"round": clock.round, "sim_seconds": clock.now, **sent}
-
-    def fingerprints(self, dataset: Dataset) -> dict[str, str]:
-        """What the settings only name, by its contents."""
-        devices = np.array(list(vars(self.fleet).values()), np.float32)
-        contents = {
-            "partition": self.client_rows.order.tobytes() + self.client_rows.bounds.tobytes(),
-            "devices": devices.tobytes(),
-            "model.weights": self.recipe.start or b"",
-            **{
-                f"the code of {name}": references.source_of(getattr(self.settings, name).kind).encode()
-                for name in choices()
-            },
-        }
         return {
-            "data": dataset.fingerprint,
-            "weighting.data": self.guide.fingerprint if self.guide else "",
-            **{name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()},
+            "round": clock.round,
+            "sim_seconds": clock.now,
+            "bytes_up": self.job_bytes.up * clock.arrivals,
+            "bytes_down": self.job_bytes.down * clock.jobs_started,
         }

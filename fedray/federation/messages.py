@@ -1,53 +1,104 @@
-"""What passes between the server and the client actors."""
+"""The server sends these requests to the workers, and gets these results.
 
-from dataclasses import dataclass
+Models go beside a request and not inside it, so that one copy can serve many.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
 
 from fedray.base.layout import Layout
 from fedray.base.vectors import Vector, Weights
-from fedray.methods.aggregators import Tally, Update
+from fedray.federation.stacks import Fork
+from fedray.methods.aggregators import Aggregator, Partial, Update
+from fedray.models.settings import OutputKind
+from fedray.tasks.task import Statistics
+from fedray.training.facts import ModelFacts
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """What an actor found when it built the model."""
+class Inspect:
+    """Build the model, and choose its trainer. A run that is resumed says what it has to keep."""
 
-    layout: Layout
+    stored_layout: Layout | None = None
+    stored_outputs: OutputKind | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    facts: ModelFacts
     first_model: Weights
-    device: str
 
 
 @dataclass(frozen=True)
-class Order:
-    """One job. Its result is a pure function of these fields and the model that it names."""
+class JobRequest:
+    """A job's result is a pure function of these fields and of the model that it starts from."""
 
     job: int
     client: int
     round: int
     model: int
-    """Which of the models that were sent along it starts from."""
+    """It starts from this one of the models that go beside the request."""
     state: Vector | None
-    """The client's memory, its residual, or both, as rows; None before its first accepted update."""
+    """These are the values of the client's `ClientState`. It has none before its first accepted update."""
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """One job's result."""
+class Train:
+    stacks: list[JobRequest] | Fork
+    """This is one stack of jobs, or a tree of stacks."""
+    aggregated: bool
+    """Whether all the updates go into one step, so that the worker adds them to a partial."""
 
+
+@dataclass(frozen=True)
+class JobResult:
     rejected: bool
     train_loss: float = 0.0
     state: Vector | None = None
-    """A proposal, committed only if the server accepts the update."""
+    """This is a proposal, which is committed only if the server accepts the update."""
     update: Update | None = None
-    """None if it was added to the reply's tally instead."""
+    """It is None if it was added to the reply's partial instead."""
 
 
 @dataclass(frozen=True)
-class Reply:
-    receipts: dict[int, Receipt]
-    tally: Tally
+class TrainReply:
+    results: dict[int, JobResult] = field(default_factory=dict)
+    partial: Partial = field(default_factory=Partial)
+    fallbacks: set[str] = field(default_factory=set)
+    """For these reasons the accelerator handed some stacks to the plain trainer."""
 
-    def join(self, other: "Reply") -> "Reply":
+    def join(self, other: "TrainReply", aggregator: Aggregator) -> "TrainReply":
         """Take in another reply, which must not be used again."""
-        self.receipts.update(other.receipts)
-        self.tally.merge(other.tally)
+        self.results.update(other.results)
+        aggregator.merge(self.partial, other.partial)
+        self.fallbacks.update(other.fallbacks)
         return self
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    split: str
+    rows: range
+    by_site: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    finite: bool
+    """Whether all the model's outputs were."""
+    whole: Statistics
+    sites: dict[str, tuple[int, Statistics]]
+    """Each site has its number of rows, and their statistics."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """Give the model as files: their paths in the run folder, with their contents."""
+
+    name: str
+    with_adapters: bool
+
+
+Request = Inspect | Train | Evaluate | Export
+Downloads = tuple[Any, ...]
+"""These go beside a request: a model or a list of them and, for training, the server's memory or None."""

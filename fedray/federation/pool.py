@@ -1,4 +1,4 @@
-"""The server's view of its client actors, whether they are Ray's or its own process."""
+"""The server sees its workers as a pool, whether they are Ray actors or its own process."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -7,52 +7,61 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedray.base.vectors import Vector
+from fedray.federation.messages import Downloads, Request
 
 _numbers = itertools.count()
 
 
 @dataclass(eq=False)
 class Call:
-    """A call of one of `Host`'s methods, on whichever actor is free."""
+    """A call carries one request to whichever worker is free, and later holds its result."""
 
-    method: str
-    args: tuple[Any, ...]
+    request: Request | None
+    """It is dropped, with its downloads, once the call is done."""
+    downloads: Downloads = ()
     priority: float = 0.0
-    returns: Sequence[int] = ()
-    """The bytes of each large array that its result is expected to hold."""
+    result_bytes: Sequence[int] = ()
+    """The result is expected to hold large arrays of these sizes."""
     number: int = field(default_factory=lambda: next(_numbers))
-    done: bool = False
     result: Any = None
     deaths: int = 0
 
     def __lt__(self, other: "Call") -> bool:
         return (self.priority, self.number) < (other.priority, other.number)
 
+    @property
+    def done(self) -> bool:
+        return self.request is None
+
     def complete(self, result: Any) -> None:
-        self.result, self.done, self.args = result, True, ()
+        self.result = result
+        self.request = None
+        self.downloads = ()
 
 
 class Pool(ABC):
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        """What the driver should tell the user after this round."""
+        """The driver tells the user these after the round."""
 
     @property
     def size(self) -> int:
-        """The number of actors."""
+        """This is the number of workers."""
         return 1
 
-    def share(self, value: Any) -> Any:
-        """A stand-in to pass to several calls, so that the value is sent once."""
+    def broadcast(self, value: Any) -> Any:
+        """Give a stand-in to pass among the downloads of several calls, so that the value is sent once."""
         return value
 
     def detach(self, vector: Vector) -> Vector:
-        """A part of a result, in a form that can be kept without keeping the rest."""
+        """Give a part of a result in a form that can be kept without keeping the rest."""
         return vector
 
-    def submit(self, method: str, *args: Any, priority: float = 0.0, returns: Sequence[int] = ()) -> Call:
+    def submit(
+        self, request: Request, *downloads: Any, priority: float = 0.0, result_bytes: Sequence[int] = ()
+    ) -> Call:
         """Calls with a lower priority start first."""
-        return Call(method, args, priority, returns)
+        return Call(request, downloads, priority, result_bytes)
 
     @abstractmethod
     def result(self, call: Call) -> Any: ...

@@ -1,4 +1,4 @@
-"""What is added to the local gradient, and the state behind it."""
+"""An algorithm corrects the local gradient, and keeps the state that the correction needs."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from fedray.base.parts import Choice, Part, Probability
+from fedray.base.layout import Layout
+from fedray.base.parts import Choice, Need, Part, Probability
 from fedray.base.vectors import Vector, entrywise
 
 
@@ -18,6 +19,10 @@ class Correction:
     offset: Vector | None = None
     minus: Vector | float = 0.0
     """Counts only with an offset. It is subtracted as that is copied in, which spares a pass over memory."""
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.pull and self.offset is None
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class LocalWork:
     """The sum of this client's accepted messages, as the server decoded them."""
     server_memory: Vector
     """The mean of all clients' memories."""
+    layout: Layout
+    """`layout.named(vector)` gives a vector's tensors by name."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,12 @@ class Combined:
     """The weighted mean of their `LocalWork.steps`: one number, or one for each entry."""
     server_memory: Vector
     sensitivity: Vector | None
-    segments: list[slice]
-    """Where each tensor lies in the vectors."""
+    layout: Layout
+
+    @property
+    def segments(self) -> list[slice]:
+        """Each tensor lies in one of these slices of the vectors."""
+        return self.layout.segments
 
 
 class Algorithm(Part):
@@ -59,9 +70,16 @@ class Algorithm(Part):
     measures_sensitivity: ClassVar[bool] = False
     has_inertia: ClassVar[bool] = False
     """Past updates keep moving the model, as momentum would."""
-    needs_sgd: ClassVar[bool] = False
-    needs_rounds: ClassVar[bool] = False
-    """Unsound under the asynchronous schedules."""
+
+    @property
+    def changes_updates(self) -> bool:
+        """Whether the server may rebuild another update than was trained, even with no compression."""
+        return (type(self).message, type(self).rebuild) != (Algorithm.message, Algorithm.rebuild)
+
+    def needs(self) -> set[Need]:
+        if self.remembers:
+            return {Need.ROUNDS, Need.SINGLE_UPDATES}
+        return {Need.SINGLE_UPDATES} if self.changes_updates else set()
 
     def correction(self, work: LocalWork) -> Correction:
         return Correction()
@@ -103,7 +121,17 @@ class Scaffold(Algorithm):
     """Correct drift with control variates (Karimireddy et al., 2020), sent as one vector (Huang et al., 2023)."""
 
     kind: str = "scaffold"
-    remembers = downloads_memory = corrects_compression = needs_sgd = needs_rounds = True
+    remembers = True
+    downloads_memory = True
+    corrects_compression = True
+
+    @property
+    def changes_updates(self) -> bool:
+        """Its `rebuild` undoes its `message`."""
+        return (type(self).message, type(self).rebuild) != (Scaffold.message, Scaffold.rebuild)
+
+    def needs(self) -> set[Need]:
+        return super().needs() | {Need.SGD, Need.ERROR_FEEDBACK}
 
     def correction(self, work: LocalWork) -> Correction:
         return Correction(offset=work.server_memory, minus=work.client_memory)
@@ -122,7 +150,8 @@ class FedDyn(Algorithm):
 
     kind: str = "feddyn"
     alpha: PositiveFloat = Field(0.01, description="Strength of the regulariser; try 0.001 to 0.1.")
-    remembers = has_inertia = needs_rounds = True
+    remembers = True
+    has_inertia = True
 
     def correction(self, work: LocalWork) -> Correction:
         return Correction(pull=self.alpha, offset=self.alpha * work.client_memory)
@@ -135,7 +164,9 @@ class FedNova(Algorithm):
     """Average updates per local step, so that clients with more steps do not dominate (Wang et al., 2020)."""
 
     kind: str = "fednova"
-    needs_sgd = needs_rounds = True
+
+    def needs(self) -> set[Need]:
+        return super().needs() | {Need.ROUNDS, Need.SGD}
 
     def scale(self, work: LocalWork) -> float:
         return 1 / work.steps
@@ -149,7 +180,10 @@ class Elastic(Algorithm):
 
     kind: str = "elastic"
     tau: Probability = Field(0.5, description="The factor on the most sensitive entry; the least gets 1 + tau.")
-    measures_sensitivity = needs_rounds = True
+    measures_sensitivity = True
+
+    def needs(self) -> set[Need]:
+        return super().needs() | {Need.ROUNDS}
 
     def direction(self, combined: Combined) -> Vector:
         assert combined.sensitivity is not None

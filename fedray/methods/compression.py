@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from fedray.base.errors import InputError, RunError
-from fedray.base.parts import BadKey, Choice, Part, Share, one_of
+from fedray.base.parts import BadKey, Choice, Need, Part, Share, one_of
 from fedray.base.vectors import STRETCH, Vector, share_of
 from fedray.methods.elias_fano import EliasFano
 
@@ -41,6 +41,18 @@ class Compressor(Part):
         if len(payload) != self.length(size):
             raise RunError(f"{self.kind} sent {len(payload)} bytes, but its length() promised {self.length(size)}.")
         return np.asarray(self.decode(payload, size), np.float32)[: len(vector)]
+
+    @property
+    def compresses(self) -> bool:
+        return type(self) is not Dense
+
+    def needs(self) -> set[Need]:
+        return {Need.SINGLE_UPDATES} if self.compresses else set()
+
+    def forbids(self) -> dict[Need, str]:
+        if self.error_feedback or not self.compresses:
+            return {}
+        return {Need.ERROR_FEEDBACK: "compression.error_feedback is false. Use fedavg, or remove that key."}
 
 
 class Dense(Compressor):

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from fedray.base.parts import Choice, Decay, Part
+from fedray.base.parts import Choice, Decay, Need, Part
 from fedray.base.vectors import Vector
 
 
@@ -25,6 +25,9 @@ class ServerOptimiser(Part):
 
         `state` starts empty. A vector that is put there is kept for the next step.
         """
+
+    def needs(self) -> set[Need]:
+        return set() if type(self) is Sgd and self.lr == 1 else {Need.SERVER_STEP}
 
 
 class Sgd(ServerOptimiser):

@@ -1,4 +1,4 @@
-"""Each update's share of a server step."""
+"""A weighting scores each update, and the scores decide its share of a server step."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from fedray.base.parts import Choice, Part, Probability, Share
+from fedray.base.layout import Layout
+from fedray.base.parts import Choice, Need, Part, Probability, Share
 from fedray.base.vectors import Vector
 
 
@@ -32,6 +33,8 @@ class Candidate:
     size: int
     train_loss: float
     delta: Vector
+    layout: Layout
+    """`layout.named(delta)` gives the update's tensors by name."""
     run_guide: Callable[[], GuidePass]
 
     @cached_property
@@ -54,25 +57,41 @@ class Weighting(Part):
         """Each client's part in the mean of client memories."""
         return np.full(len(sizes), 1 / len(sizes))
 
+    def needs(self) -> set[Need]:
+        return {Need.SINGLE_UPDATES}
 
-class Size(Weighting):
+
+class KnownAhead(Weighting):
+    """The score follows from the client's size alone, so updates can be summed where they were trained."""
+
+    @abstractmethod
+    def score_of_size(self, size: int) -> float: ...
+
+    def score(self, update: Candidate) -> float:
+        return self.score_of_size(update.size)
+
+    def needs(self) -> set[Need]:
+        return set()
+
+
+class Size(KnownAhead):
     """Weigh by the number of training samples (McMahan et al., 2017)."""
 
     kind: str = "size"
 
-    def score(self, update: Candidate) -> float:
-        return update.size
+    def score_of_size(self, size: int) -> float:
+        return size
 
     def population_shares(self, sizes: np.ndarray) -> np.ndarray:
         return sizes / sizes.sum()
 
 
-class Uniform(Weighting):
+class Uniform(KnownAhead):
     """Weigh all updates alike. The default under fedasync and fedbuff."""
 
     kind: str = "uniform"
 
-    def score(self, update: Candidate) -> float:
+    def score_of_size(self, size: int) -> float:
         return 1.0
 
 

@@ -1,9 +1,9 @@
-"""From a recipe to a module, and to the preprocessing that it expects."""
+"""A recipe is built into a module, and into the preprocessing that the module expects."""
 
 import difflib
 import inspect
-import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,6 +14,7 @@ from fedray.base.determinism import seeded
 from fedray.base.errors import InputError
 from fedray.base.randomness import stream
 from fedray.models import catalogue
+from fedray.models.python_state import Reachable
 from fedray.models.recipe import Recipe
 
 HUB_RESNETS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
@@ -21,27 +22,43 @@ HUB_RESNETS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What happens to images, once scaled to −1…1, on their way into the model."""
+    """This is what happens to images, once scaled to −1…1, on their way into the model."""
 
     size: tuple[int, ...]
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    """A pretrained model's own statistics, for pixels from 0 to 1."""
+    """The mean and the deviation are a pretrained model's own statistics, for pixels from 0 to 1."""
+    three_channels: bool = False
+    """A pretrained model takes a grey image as three equal channels."""
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Takes and gives samples × channels × (depth ×) height × width."""
+        """The images are samples × channels × (depth ×) height × width."""
         if images.shape[2:] != self.size:
             flat = len(self.size) == 2
             images = functional.interpolate(images, self.size, mode="bilinear" if flat else "trilinear", antialias=flat)
         if self.mean:
             mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
             images = ((images + 1) / 2 - mean) / std
+        if self.three_channels:
+            images = images.expand(-1, 3, -1, -1)
         return images
+
+    def about(self, own_shape: tuple[int, ...]) -> dict[str, Any]:
+        """Say in `model.json` how an image of the data's own shape becomes the model's input."""
+        *own_size, channels = own_shape
+        resizing = "bilinear, antialiased" if len(self.size) == 2 else "trilinear"
+        return {
+            "input_shape": [3 if self.three_channels else channels, *self.size],
+            "resizing": None if tuple(own_size) == self.size else resizing,
+            "mean": self.mean or None,
+            "std": self.std or None,
+        }
 
 
 def build(recipe: Recipe) -> tuple[nn.Module, Preprocessing]:
-    """The plain model, before any LoRA. The same recipe gives the same weights."""
-    spec, (*own_size, channels) = recipe.model, recipe.image_shape
+    """Build the model before any LoRA. The same recipe gives the same weights."""
+    spec = recipe.model
+    *own_size, channels = recipe.image_shape
     side = spec.input_size or (28 if spec.name == "lenet" and min(own_size) < 12 else None)
     size = (side,) * len(own_size) if side else tuple(own_size)
     preprocessing = Preprocessing(size)
@@ -53,7 +70,7 @@ def build(recipe: Recipe) -> tuple[nn.Module, Preprocessing]:
         elif spec.name in HUB_RESNETS:
             module = catalogue.resnet(spec.name, channels, recipe.classes, len(size), spec.stem == "small")
         else:
-            module = getattr(catalogue, spec.name)(channels, recipe.classes, size)
+            module = catalogue.SMALL_MODELS[spec.name](channels, recipe.classes, size)
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             with torch.no_grad():
                 module.eval()(torch.zeros(2, channels, *size))
@@ -65,8 +82,9 @@ def build(recipe: Recipe) -> tuple[nn.Module, Preprocessing]:
 
 
 def _from_factory(recipe: Recipe, channels: int) -> nn.Module:
-    assert recipe.factory
-    factory = pickle.loads(recipe.factory)  # Packed by this run's driver from live code, never read from a file.
+    factory = recipe.unpacked_factory()
+    if _holds_tensors(factory):  # It may hand out the user's own layers, which training would overwrite.
+        factory = recipe.copied_factory()
     try:
         if isinstance(factory, nn.Module):
             raise TypeError
@@ -81,10 +99,16 @@ def _from_factory(recipe: Recipe, channels: int) -> nn.Module:
     return module
 
 
+def _holds_tensors(factory: Any) -> bool:
+    reachable = Reachable([factory], follows_code=True, seen=set(), follows_constructors=True)
+    return bool(reachable.tensors or reachable.unwatchable)
+
+
 def _from_timm(recipe: Recipe, size: tuple[int, ...]) -> tuple[nn.Module, Preprocessing]:
     import timm
 
-    spec, channels = recipe.model, recipe.image_shape[-1]
+    spec = recipe.model
+    channels = recipe.image_shape[-1]
     name = HUB_RESNETS.get(spec.name, spec.name.removeprefix("timm/"))
     if not timm.is_model(name):
         near = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)
@@ -106,9 +130,9 @@ def _from_timm(recipe: Recipe, size: tuple[int, ...]) -> tuple[nn.Module, Prepro
             f"model.name: could not get {name} ({' '.join(str(error).split())[:200]}). If the Hugging Face hub is out "
             "of reach, fill its cache on another machine and point HF_HOME at it."
         ) from None
-    return module, Preprocessing(size, tuple(config.mean), tuple(config.std)) if spec.pretrained else Preprocessing(
-        size
-    )
+    if spec.pretrained and not recipe.normalised:
+        return module, Preprocessing(size, tuple(config.mean), tuple(config.std), three_channels=True)
+    return module, Preprocessing(size, three_channels=spec.pretrained)
 
 
 def _load(module: nn.Module, content: bytes, path: str) -> None:

@@ -1,4 +1,4 @@
-"""The built-in models. Each is a plain `nn.Module`, and gets no help that a user's own would not."""
+"""Each built-in model is a plain `nn.Module`, and gets no help that a user's own would not."""
 
 import math
 from collections import OrderedDict
@@ -32,7 +32,8 @@ def lenet(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.M
     """LeNet-5, with ReLU and max-pooling."""
     if min(size) < 12:
         raise InputError("model.input_size: lenet needs 12 pixels or more. Raise it.")
-    conv, pool = _CONV[len(size)], _POOL[len(size)]
+    conv = _CONV[len(size)]
+    pool = _POOL[len(size)]
     return _chain(
         conv1=conv(channels, 6, 5, padding=2),
         relu1=nn.ReLU(),
@@ -54,7 +55,8 @@ def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
 
     The normalised hidden layer keeps the head's curvature low. Without it, SCAFFOLD and LoRA need a lower rate.
     """
-    rank, stages = len(size), dict[str, nn.Module]()
+    rank = len(size)
+    stages: dict[str, nn.Module] = {}
     while not stages or max(size) >= 4:
         width = min(16 * 2 ** len(stages), 128)
         halve = tuple(min(2, side) for side in size)
@@ -64,9 +66,13 @@ def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
             pool=_POOL[rank](halve),
             relu=nn.ReLU(),
         )
-        channels, size = width, tuple(side // step for side, step in zip(size, halve))
+        channels = width
+        size = tuple(side // step for side, step in zip(size, halve))
     hidden = _chain(fc=nn.Linear(channels * math.prod(size), 64), norm=nn.LayerNorm(64), relu=nn.ReLU())
     return _chain(**stages, flatten=nn.Flatten(), hidden=hidden, head=nn.Linear(64, classes))
+
+
+SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "lenet": lenet}
 
 
 def resnet(name: str, channels: int, classes: int, rank: int = 2, small_stem: bool = False) -> nn.Module:

@@ -1,28 +1,36 @@
-"""The trained model as files that need no fedray to load."""
+"""A trained model is written as files that need no fedray to load."""
+
+import copy
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedray.accel.stack import copy_of, named_tensors
-from fedray.base.layout import Layout
-from fedray.base.vectors import Weights
 from fedray.models import building, lora
-from fedray.models.packing import unpack
 from fedray.models.recipe import Recipe
 
 
-def files(module: nn.Module, recipe: Recipe, layout: Layout, weights: Weights) -> dict[str, bytes]:
-    """Paths in the run folder, with their contents."""
-    trained = copy_of(module).cpu()
-    unpack(weights, named_tensors(trained), layout)
+def state_file(module: nn.Module, recipe: Recipe) -> bytes:
+    """Give the state dict of the plain model, with any adapters merged into it."""
+    return _saved(module if recipe.lora is None else _copy(module).cpu().merge_and_unload())  # type: ignore[operator]
+
+
+def adapter_folder(module: nn.Module, recipe: Recipe) -> dict[str, bytes]:
+    """Give the paths in the run folder, with their contents. A random base has to go with its adapters."""
     if recipe.lora is None:
-        return {"model.safetensors": _state(trained)}
-    contents = {f"adapter/{name}": content for name, content in lora.adapter_files(trained).items()}
+        return {}
+    contents = lora.adapter_files(module)
     if not recipe.model.pretrained and recipe.start is None:
-        contents["adapter/base.safetensors"] = _state(building.build(recipe)[0])
-    return {**contents, "model.safetensors": _state(trained.merge_and_unload())}  # type: ignore[operator]
+        contents["base.safetensors"] = _saved(building.build(recipe)[0])
+    return {f"adapter/{name}": content for name, content in contents.items()}
 
 
-def _state(module: nn.Module) -> bytes:
+def _saved(module: nn.Module) -> bytes:
     # Cloning unties shared weights, so that `load_state_dict(strict=True)` finds every name.
-    return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in module.state_dict().items()})
+    state = {name: tensor.cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
+    return safetensors.torch.save(state)
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    """Make a deep copy, even where a layer holds a computed tensor, as `weight_norm` leaves."""
+    held = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})

@@ -1,10 +1,11 @@
-"""Low-rank adapters, through peft."""
+"""A model gets low-rank adapters through peft."""
 
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import nn
 
 from fedray.base.determinism import seeded
@@ -12,7 +13,7 @@ from fedray.base.errors import InputError
 from fedray.base.randomness import stream
 from fedray.models.recipe import Recipe
 
-_ADAPTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def adapt(module: nn.Module, recipe: Recipe) -> nn.Module:
@@ -21,29 +22,26 @@ def adapt(module: nn.Module, recipe: Recipe) -> nn.Module:
 
     lora = recipe.lora
     assert lora is not None
-    # MultiheadAttention reads its out_proj's weight directly, so an adapter there would never be used.
-    hidden = {id(layer.out_proj) for layer in module.modules() if isinstance(layer, nn.MultiheadAttention)}
-    layers = {
-        name: layer
-        for name, layer in module.named_modules()
-        if isinstance(layer, _ADAPTABLE) and getattr(layer, "groups", 1) == 1 and id(layer) not in hidden
-    }
-    heads = [name for name, layer in layers.items() if len(layer.weight) == recipe.classes]
-    targets = [name for name in layers if name not in heads[-1:]]
-    for ending in lora.targets or ():
-        if not any(_ends_with(name, ending) for name in targets):
-            raise InputError(f"lora.targets: no layer's name ends in {ending}. Some are {', '.join(targets[:8])}.")
-    targets = [name for name in targets if lora.targets is None or any(_ends_with(name, end) for end in lora.targets)]
-    if not heads or not targets:
+    layers = _linear_layers(module)
+    head = _head(layers, recipe.classes)
+    targets = [
+        name for name, layer in layers.items() if name != head and (recipe.from_format_1 or _is_adaptable(layer))
+    ]
+    targets = _chosen(targets, lora.targets)
+    if head is None or not targets:
         raise InputError("lora needs a head with one output a class, and a linear layer or convolution before it.")
+    # peft finds the layers that train in full by the ends of their names, so it is told only of a head with its own.
+    namesakes = [name for name, _ in module.named_modules() if name != head and _ends_with(name, head)]
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or lora.rank,
         target_modules="|".join(map(re.escape, targets)),
-        modules_to_save=heads[-1:],
+        modules_to_save=[head] if recipe.from_format_1 or not namesakes else None,
     )
     with seeded(stream(recipe.seed, "lora")):
         adapted = peft.get_peft_model(module, config)
+    if not config.modules_to_save:
+        layers[head].requires_grad_(True)
     for name, parameter in adapted.named_parameters():
         if lora.freeze_a and ".lora_A." in name:
             parameter.requires_grad_(False)
@@ -51,9 +49,52 @@ def adapt(module: nn.Module, recipe: Recipe) -> nn.Module:
 
 
 def adapter_files(adapted: Any) -> dict[str, bytes]:
+    """Give the files that `peft.PeftModel.from_pretrained` loads."""
     with tempfile.TemporaryDirectory() as folder:
         adapted.save_pretrained(folder, save_embedding_layers=False)
-        return {path.name: path.read_bytes() for path in Path(folder).glob("adapter_*")}
+        contents = {path.name: path.read_bytes() for path in Path(folder).glob("adapter_*")}
+    if not adapted.active_peft_config.modules_to_save:
+        # peft loads any other tensor in the file into the base model, and that is how it gets this head.
+        trained = {name: tensor.detach() for name, tensor in adapted.named_parameters() if tensor.requires_grad}
+        head = {name: tensor for name, tensor in trained.items() if ".lora_" not in name}
+        adapters = safetensors.torch.load(contents["adapter_model.safetensors"])
+        contents["adapter_model.safetensors"] = safetensors.torch.save(adapters | head, {"format": "pt"})
+    return contents
+
+
+def _linear_layers(module: nn.Module) -> dict[str, Any]:
+    # MultiheadAttention reads its out_proj's weight directly, so an adapter there would never be used.
+    hidden = {id(layer.out_proj) for layer in module.modules() if isinstance(layer, nn.MultiheadAttention)}
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and getattr(layer, "groups", 1) == 1
+        if id(layer) not in hidden
+    }
+
+
+def _head(layers: dict[str, Any], classes: int) -> str | None:
+    """The head is the last layer with an output for each class or, for two classes, else with a single one."""
+    for outputs in (classes, 1) if classes == 2 else (classes,):
+        if fitting := [name for name, layer in layers.items() if len(layer.weight) == outputs]:
+            return fitting[-1]
+    return None
+
+
+def _is_adaptable(layer: nn.Module) -> bool:
+    """A subclass may pad or standardise in its own way, and then an adapter could not be merged into its weight."""
+    if isinstance(layer, nn.Linear):
+        return type(layer).forward is nn.Linear.forward and "weight" in layer._parameters
+    return type(layer) in _CONVOLUTIONS and "weight" in layer._parameters
+
+
+def _chosen(names: list[str], endings: list[str] | None) -> list[str]:
+    if endings is None:
+        return names
+    for ending in endings:
+        if not any(_ends_with(name, ending) for name in names):
+            raise InputError(f"lora.targets: no layer's name ends in {ending}. Some are {', '.join(names[:8])}.")
+    return [name for name in names if any(_ends_with(name, ending) for ending in endings)]
 
 
 def _ends_with(name: str, ending: str) -> bool:

@@ -1,15 +1,13 @@
 """Whatever a model returns is read as one logit for each class."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedray.base.errors import InputError
-
-OutputKind = Literal["logits", "sigmoid", "softmax"]
-"""The last two are probabilities, named for the function that made them."""
+from fedray.models.settings import OutputKind
 
 _SMALLEST_PROBABILITY = 1e-30
 _KINDS: dict[str, OutputKind] = {"Sigmoid": "sigmoid", "Softmax": "softmax"}

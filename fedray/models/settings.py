@@ -13,6 +13,8 @@ from fedray.base.errors import suggest
 from fedray.base.parts import BadKey, Section, Side
 
 MODELS = ("cnn", "mlp", "lenet", "resnet18", "resnet50")
+OutputKind = Literal["logits", "sigmoid", "softmax"]
+"""A model gives logits, or probabilities that are named here for the function that made them."""
 
 
 class Model(Section):

@@ -25,7 +25,7 @@ JOBS_DRAWN = 300
 
 def write_report(folder: RunFolder) -> Path:
     result, events = folder.read("result.json"), folder.events()
-    classes, counts = folder.read("model.json")["classes"], folder.class_counts()
+    classes, counts = folder.read("model.json")["classes"], folder.class_counts().toarray()
     split = "test" if "test_loss" in result else "val"
     scores = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "auc": "AUC"}
     headlines = {f"{split} {label}": f"{result[f'{split}_{key}'] or np.nan:.3f}" for key, label in scores.items()}
@@ -50,13 +50,13 @@ def write_plan(
     path: Path,
     totals: dict[str, float],
     events: Events,
-    class_counts: np.ndarray,
+    class_counts: Any,
     classes: Sequence[str],
     client_names: Sequence[str] | None,
 ) -> Path:
     page = Page(path, "Plan", _costs(totals, totals["round"]), formats=())
-    _heat_map(page, class_counts, classes)
-    _timeline(page, events, len(class_counts), totals["sim_seconds"])
+    _heat_map(page, class_counts.toarray(), classes)
+    _timeline(page, events, class_counts.shape[0], totals["sim_seconds"])
     return page.write()
 
 

@@ -1,4 +1,4 @@
-"""One run, as the driver sees it: claim a folder, open a server on it, follow its rounds, write the result."""
+"""The driver claims a folder, opens a server on it, follows its rounds, and writes the result."""
 
 import contextlib
 import shlex
@@ -8,20 +8,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedray.base import files
+from fedray.base import files, places
+from fedray.base.terminal import console, warn
 from fedray.data.readers import named
-from fedray.federation.experiment import Experiment
-from fedray.runtime.backend import Backend
+from fedray.data.store import DividedStore
+from fedray.federation.experiment import Setup, prepare
+from fedray.federation.messages import Inspect
+from fedray.runs.progress import Display
 from fedray.runs.session import Session
+from fedray.runtime.backend import Backend
+from fedray.server.loop import Progress
 from fedray.settings import trees
 from fedray.settings.schema import Settings
-from fedray.storage.state import Record
-from fedray.base.terminal import console, warn
 from fedray.storage import manifest
-from fedray.base import places
 from fedray.storage.folder import RunFolder, check_vacant, claimed
+from fedray.storage.state import Record
 from fedray.tracking.mirror import Entry
-from fedray.runs.progress import Display
 
 OnRound = Callable[[Record], bool | None]
 
@@ -71,37 +73,32 @@ def execute(
     backend: Backend | None = None,
 ) -> RunFolder:
     """Run settings that have been `placed`, to their end or until `on_round` returns True."""
-    began, folder = time.monotonic(), RunFolder(Path(str(settings.output)))
+    began = time.monotonic()
+    folder = RunFolder(Path(str(settings.output)))
     with contextlib.ExitStack() as ending:
         if resuming:
             ending.enter_context(claimed(folder.path))
         else:
             check_vacant(folder.path)
-        dataset = session.dataset(settings.data)
-        if resuming:
-            dataset = dataset.as_in_run(folder.read("model.json"))
-        experiment = Experiment.prepare(settings, dataset)
-        settings = experiment.settings
-        if resuming:
-            manifest.check_settings(folder, settings)
-            experiment = replace(experiment, layout=manifest.check_inputs(folder, experiment, dataset))
+        setup, store, request = _prepared(settings, session, folder if resuming else None)
+        settings = setup.settings
         if settings.tracking.enabled:
             session.mirror.start()
         backend = backend or session.backends(settings.runtime, most_actors=max(2, settings.cohort))[0]
-        if reporting := role.parent is None if settings.tracking.report is None else settings.tracking.report:
+        reporting = role.parent is None if settings.tracking.report is None else settings.tracking.report
+        if reporting:
             from fedray.reports.run import write_report  # Matplotlib loads while the actors start.
-        blueprint = backend.inspect(experiment, dataset)
-        experiment = replace(experiment, layout=blueprint.layout)
+        inspection = backend.inspect(setup, store, request)
+        experiment = setup.with_model(inspection.facts)
         experiment.timeline()
 
         # All input is now known to be good, so this is the first moment at which anything is written.
         if resuming:
-            manifest.write_config(folder, settings)
-            folder.result.unlink(missing_ok=True)
+            manifest.reopen(folder, settings)
         else:
             ending.enter_context(claimed(folder.path))
             check_vacant(folder.path)
-            manifest.create(folder, experiment, dataset)
+            manifest.create(folder, experiment, store)
 
         entry = mlflow_entry(settings, role)
 
@@ -110,11 +107,11 @@ def execute(
                 session.mirror.post(replace(entry, status=status))
 
         try:
-            display.start(experiment, dataset, backend.description)
-            backend.open(experiment, dataset, blueprint, folder.path, time.monotonic() - began)
+            display.start(experiment, store.dataset, backend.description)
+            progress = backend.open(experiment, store, inspection.first_model, folder.path, time.monotonic() - began)
             post("RUNNING")
-            stopped = _follow(settings, backend, display, on_round)
-            files.write_json(folder.result, {**backend.call("finish", role.test), "mlflow_run_id": None})
+            stopped = _follow(settings, backend, progress, display, on_round)
+            files.write_json(folder.result, {**backend.finish(role.test), "mlflow_run_id": None})
             if reporting:
                 if settings.tracking.enabled:
                     session.mirror.hurry()
@@ -129,17 +126,29 @@ def execute(
     return folder
 
 
-def _follow(settings: Settings, backend: Backend, display: Display, on_round: OnRound | None) -> bool:
-    """Returns whether the callback stopped the run early."""
-    progress, fresh = backend.call("progress"), False
+def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -> tuple[Setup, DividedStore, Inspect]:
+    """Load and divide the data. A run that is resumed is held to what it began with."""
+    dataset = session.dataset(settings.data)
+    if resumed is None:
+        return *prepare(settings, dataset), Inspect()
+    setup, store = prepare(settings, dataset.as_in_run(resumed.read("model.json")), manifest.first_format(resumed))
+    manifest.check_settings(resumed, setup.settings)
+    manifest.check_inputs(resumed, setup, store)
+    return setup, store, manifest.inspection_for_resume(resumed)
+
+
+def _follow(
+    settings: Settings, backend: Backend, progress: Progress, display: Display, on_round: OnRound | None
+) -> bool:
+    """Play the rounds, and say whether the callback stopped the run early."""
     with display.rounds(settings, progress.record) as show:
-        while True:
+        for warning in progress.warnings:
+            warn(warning)
+        while not progress.done:
+            progress = backend.play_round()
             for warning in progress.warnings:
                 warn(warning)
-            if fresh:
-                show(progress.record)
-                if on_round and on_round(dict(progress.record)) and not progress.done:
-                    return True
-            if progress.done:
-                return False
-            progress, fresh = backend.call("play_round"), True
+            show(progress.record)
+            if on_round and on_round(dict(progress.record)) and not progress.done:
+                return True
+    return False

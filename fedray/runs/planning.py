@@ -1,39 +1,42 @@
-"""A run's timeline, worked out without training."""
+"""A run's timeline is worked out without training."""
 
-from dataclasses import dataclass, replace
-
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from fedray.data.dataset import Dataset
-from fedray.federation.experiment import Experiment
-from fedray.storage.state import Event
 from fedray.base.terminal import byte_size, console, show_pairs, show_table
+from fedray.data.dataset import Dataset
+from fedray.federation.experiment import Experiment, Setup
 from fedray.runs.progress import summary
+from fedray.storage.state import Event
 
 _CLIENTS_SHOWN = 20
+_STATUSES = ("accepted", "late", "lost", "unused")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run would do, if no update is rejected and no accuracy target ends it early."""
+    """This is what a run would do, if no update is rejected and no accuracy target ends it early."""
 
     experiment: Experiment
     dataset: Dataset
     events: list[Event]
     totals: dict[str, float]
-    """`round`, `sim_seconds`, `bytes_up` and `bytes_down` at the end."""
+    """These are `round`, `sim_seconds`, `bytes_up` and `bytes_down` at the end."""
 
     @classmethod
-    def of(cls, experiment: Experiment, dataset: Dataset) -> "Plan":
-        experiment, events, buffered = with_plain_layout(experiment), [], list[Event]()
-        settings, timeline = experiment.settings, experiment.timeline()
+    def of(cls, setup: Setup, dataset: Dataset) -> "Plan":
+        experiment = _with_model_built_here(setup)
+        settings = experiment.settings
+        timeline = experiment.timeline()
         clock = timeline.clock
+        events: list[Event] = []
+        buffered: list[Event] = []
         while not settings.is_over(experiment.totals(clock)):
             clock.round += 1
             for turn in settings.schedule.play(timeline):
-                ended = [Event.of(job, clock.round, experiment.job_bytes[1]) for job in turn.jobs]
+                ended = [Event.of(job, clock.round, experiment.job_bytes.up) for job in turn.jobs]
                 events += ended
                 buffered = [] if turn.step else buffered + [event for event in ended if event.status == "accepted"]
         for event in buffered:
@@ -42,57 +45,64 @@ class Plan:
 
     @property
     def class_counts(self) -> np.ndarray:
-        return self.experiment.client_rows.class_counts(self.dataset.train, len(self.dataset.classes))
+        """This is clients × classes."""
+        return self.experiment.roster.class_counts.dense()
 
     def write_page(self, path: Path) -> Path:
         from fedray.reports.run import write_plan
 
+        roster = self.experiment.roster
         events = [vars(event) for event in self.events]
-        return write_plan(path, self.totals, events, self.class_counts, self.dataset.classes, None)
+        return write_plan(path, self.totals, events, roster.class_counts.sparse(), roster.classes, roster.client_names)
 
     def show(self) -> None:
-        experiment, totals, counts = self.experiment, self.totals, self.class_counts
-        durations, statuses = experiment.timeline().durations, ("accepted", "late", "lost", "unused")
-        jobs = np.zeros((len(durations), len(statuses)), int)
+        experiment = self.experiment
+        totals = self.totals
+        durations = experiment.timeline().durations
+        jobs = np.zeros((len(durations), len(_STATUSES)), int)
         for event in self.events:
-            jobs[event.client, statuses.index(event.status)] += 1
+            jobs[event.client, _STATUSES.index(event.status)] += 1
         show_pairs(summary(experiment, self.dataset))
         for note in experiment.notes:
             console().print(f"Note: {note}")
-        slowest = np.sort(np.argsort(-durations, kind="stable")[:_CLIENTS_SHOWN])
-        console().print(
-            f"\nThe {len(slowest)} slowest of {len(durations):,} clients:" if len(slowest) < len(durations) else ""
-        )
-        rows = [
-            [c, experiment.sizes[c], self._main_classes(counts[c]), f"{durations[c]:.2f}", *jobs[c, :3]]
-            for c in slowest
-        ]
-        show_table(["client", "images", "main classes", "job s", *statuses[:3]], [list(map(str, row)) for row in rows])
-        left_out = np.flatnonzero((jobs[:, 0] == 0) & (jobs[:, 1:3].sum(axis=1) > 0))
+        self._show_slowest(durations, jobs)
+        accepted, late, lost, _ = jobs.T
+        always_dropped = np.flatnonzero((accepted == 0) & (late + lost > 0))
+        named = ", ".join(map(self._name, always_dropped[:30])) + ("…" if len(always_dropped) > 30 else "")
+        fastest, median, slowest = np.quantile(durations, [0, 0.5, 1])
         show_pairs(
             {
-                "Job time": "fastest {:.2f} s, median {:.2f} s, slowest {:.2f} s".format(
-                    *np.quantile(durations, [0, 0.5, 1])
-                ),
-                "Jobs": ", ".join(f"{count:,} {status}" for status, count in zip(statuses, jobs.sum(axis=0))),
-                "Always dropped": ", ".join(map(str, left_out[:30])) + "…" * (len(left_out) > 30) or "nobody",
+                "Job time": f"fastest {fastest:.2f} s, median {median:.2f} s, slowest {slowest:.2f} s",
+                "Jobs": ", ".join(f"{count:,} {status}" for status, count in zip(_STATUSES, jobs.sum(axis=0))),
+                "Always dropped": named or "nobody",
                 "Time": f"{totals['round']} rounds, {totals['sim_seconds']:,.1f} simulated s",
                 "Traffic": f"{byte_size(totals['bytes_up'])} up, {byte_size(totals['bytes_down'])} down",
             }
         )
+
+    def _show_slowest(self, durations: np.ndarray, jobs: np.ndarray) -> None:
+        roster = self.experiment.roster
+        slowest = np.sort(np.argsort(-durations, kind="stable")[:_CLIENTS_SHOWN])
+        some_are_left_out = len(slowest) < len(durations)
+        console().print(f"\nThe {len(slowest)} slowest of {len(durations):,} clients:" if some_are_left_out else "")
+        rows = []
+        for client, counts in zip(slowest, roster.class_counts.sparse()[slowest].toarray()):
+            facts = [roster.sizes[client], self._main_classes(counts), f"{durations[client]:.2f}", *jobs[client, :3]]
+            rows.append([self._name(client), *map(str, facts)])
+        show_table(["client", "images", "main classes", "job s", *_STATUSES[:3]], rows)
+
+    def _name(self, client: int) -> str:
+        names = self.experiment.roster.client_names
+        return names[client] if names else str(client)
 
     def _main_classes(self, counts: np.ndarray) -> str:
         main = [label for label in np.argsort(-counts, kind="stable")[:2] if counts[label]]
         return ", ".join(f"{self.dataset.classes[label][:14]} ({counts[label] / counts.sum():.0%})" for label in main)
 
 
-def with_plain_layout(experiment: Experiment) -> Experiment:
-    """Builds the model here, only to count what would travel."""
-    from fedray.models import building
-    from fedray.models import lora
-    from fedray.accel.trial import plain_layout
+def _with_model_built_here(setup: Setup) -> Experiment:
+    """The model is built only to check it, and to count what would travel."""
+    from fedray.base.determinism import CPU
+    from fedray.training.inspection import BuiltModel, inspect
 
-    recipe = experiment.recipe
-    module, _ = building.build(recipe)
-    module = lora.adapt(module, recipe) if recipe.lora else module
-    return replace(experiment, layout=plain_layout(module, recipe.lora is not None))
+    return setup.with_model(inspect(BuiltModel.of(setup.recipe, CPU)))

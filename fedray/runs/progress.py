@@ -1,22 +1,22 @@
-"""What a run prints: its settings, its rounds and its result."""
+"""A run prints its settings, its rounds and its result."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fedray.data.dataset import Dataset
-from fedray.tasks.metrics import METRICS
-from fedray.federation.experiment import Experiment
-from fedray.base.parts import Part
-from fedray.settings.schema import Settings
-from fedray.storage.state import Record
-from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table
 from fedray.base import places
+from fedray.base.parts import Part
+from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table
+from fedray.data.dataset import Dataset
+from fedray.federation.experiment import Experiment
+from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
+from fedray.storage.state import Record
+from fedray.tasks.metrics import METRICS
 
 
 class Display:
-    """Prints nothing."""
+    """This display prints nothing."""
 
     def start(self, experiment: Experiment, dataset: Dataset, where: str) -> None:
         pass
@@ -30,16 +30,19 @@ class Display:
 
 
 class Printed(Display):
-    """A progress bar in a terminal, and a line a round in a log."""
+    """This display draws a progress bar in a terminal, and prints a line a round in a log."""
 
     def start(self, experiment: Experiment, dataset: Dataset, where: str) -> None:
-        show_pairs({**summary(experiment, dataset), "Runs on": where, "Output": str(experiment.settings.output)})
+        running = {"Trainer": experiment.model.trainer, "Runs on": where, "Output": str(experiment.settings.output)}
+        show_pairs(summary(experiment, dataset) | running)
         for note in experiment.notes:
             console().print(f"Note: {note}")
 
     @contextlib.contextmanager
     def rounds(self, settings: Settings, last: Record) -> Iterator[Callable[[Record], None]]:
-        screen, spent, accuracy = console(), settings.spent(last), ""
+        screen = console()
+        spent = settings.spent(last)
+        accuracy = ""
         if last:
             screen.print(f"Continuing after round {last['round']}.")
         with progress_bar("Training", 1 - spent or 1, hidden=not (screen.is_terminal or screen.is_jupyter)) as advance:
@@ -48,7 +51,9 @@ class Printed(Display):
                 nonlocal spent, accuracy
                 title = f"round {record['round']}/{settings.rounds}"
                 measured = f"  val accuracy {record['val_accuracy']:.1%}" if "val_accuracy" in record else ""
-                accuracy, before, spent = measured or accuracy, spent, settings.spent(record)
+                accuracy = measured or accuracy
+                before = spent
+                spent = settings.spent(record)
                 if screen.is_terminal or screen.is_jupyter:
                     advance(spent - before, title + accuracy)
                 else:
@@ -87,14 +92,17 @@ def number(value: float | None) -> str:
 
 
 def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
-    settings, sizes, layout = experiment.settings, experiment.sizes, experiment.layout
-    assert layout
+    settings = experiment.settings
+    sizes = experiment.roster.sizes
+    layout = experiment.layout
     lora = f", LoRA of rank {settings.lora.rank}" if settings.lora else ""
+    kind = experiment.model.outputs
+    outputs = "" if kind == "logits" else f"; its {kind} gives probabilities, which are read back as logits"
     return {
         **dataset.summary(settings.data.name),
         "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} images, {settings.cohort:,} a round",
         "Partition": describe(settings.partition),
-        "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters",
+        "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters{outputs}",
         "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
     }

@@ -1,4 +1,4 @@
-"""What outlives a run: Ray, the actors, loaded data and the MLflow process."""
+"""A session holds what outlives a run: Ray, the actors, loaded data and the MLflow process."""
 
 import contextlib
 import threading
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fedray.base import references
-from fedray.data.readers import sources
-from fedray.data.dataset import Dataset
 from fedray.base.errors import InputError
-from fedray.runtime.backend import Backend, LocalBackend
+from fedray.data.dataset import Dataset
+from fedray.data.readers import sources
 from fedray.data.settings import Data
+from fedray.runtime.backend import Backend, LocalBackend
 from fedray.settings.sections import Runtime
 from fedray.tracking.mirror import Mirror
 
@@ -21,13 +21,14 @@ _warm: ContextVar["Session | None"] = ContextVar("session", default=None)
 
 
 class Session:
-    """Starts each thing when it is first needed, and ends them all on exit."""
+    """It starts each thing when it is first needed, and ends them all on exit."""
 
     def __init__(self) -> None:
         self.mirror = Mirror()
         self.datasets: dict[Any, Dataset] = {}
         self.lock = threading.Lock()
-        self.ray, self.actors = contextlib.ExitStack(), contextlib.ExitStack()
+        self.ray = contextlib.ExitStack()
+        self.actors = contextlib.ExitStack()
         self.connection: tuple[str | None, bool] | None = None
         self.pool: tuple[Any, list[Backend]] = (None, [])
 
@@ -47,7 +48,7 @@ class Session:
         }
 
     def backends(self, runtime: Runtime, most_actors: int, parallel: int = 1) -> list[Backend]:
-        """The pool, dealt among servers that each run one run at a time."""
+        """Deal the pool among servers that each run one run at a time."""
         key = (runtime.model_dump(include=POOL_KEYS), parallel)
         if key != self.pool[0]:
             self.discard_backends()
@@ -70,7 +71,8 @@ class Session:
         address, private = self.connection
         if runtime.address != address:
             raise InputError("runtime.address: runs that share a pool must share its cluster. Set it once, for all.")
-        from fedray.runtime.cluster import Cluster, RayBackend
+        from fedray.runtime.cluster import Cluster
+        from fedray.runtime.ray_backend import RayBackend
 
         cluster = Cluster(runtime, private, most_actors)
         servers = min(parallel, cluster.size)
@@ -84,7 +86,7 @@ class Session:
 
 @contextlib.contextmanager
 def shared_session() -> Iterator[Session]:
-    """The session of the enclosing `fedray.warm()`, or else one that ends with this block."""
+    """Give the session of the enclosing `fedray.warm()`, or else one that ends with this block."""
     session = _warm.get()
     with contextlib.ExitStack() as ending:
         if session is None:

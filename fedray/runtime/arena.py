@@ -119,7 +119,7 @@ def _unpack(pickled: bytes, buffers: list[Place | np.ndarray]) -> Any:
     return pickle.loads(pickled, buffers=[array.data.toreadonly() for array in arrays])
 
 
-class Rooms:
+class ReplySlots:
     """These are the slots that an actor was given for one reply. An array that finds no slot goes through Ray."""
 
     def __init__(self, places: list[Place]) -> None:

@@ -1,7 +1,6 @@
-"""Calls spread over Ray actors. A call whose actor dies or hangs is simply made again."""
+"""Calls are spread over Ray actors. A call whose actor dies or hangs is simply made again."""
 
 import heapq
-import operator
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,16 +10,18 @@ import ray
 
 from fedray.base.errors import InputError, RunError
 from fedray.base.vectors import Vector
+from fedray.federation.messages import Request, Train
 from fedray.federation.pool import Call, Pool
-from fedray.federation.stacks import fold
+from fedray.federation.stacks import items_of
 from fedray.runtime.arena import Arena, beacon
 
 MAX_DEATHS = 4
-_WATCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.002
+_WATCH_SECONDS = 0.5
+_GLANCE_SECONDS = 0.002
 
 
 def fetch(reference: Any) -> Any:
-    """`ray.get`, raising what the actor raised."""
+    """Do as `ray.get` does, but raise what the actor raised."""
     try:
         return ray.get(reference)
     except ray.exceptions.RayTaskError as error:
@@ -29,11 +30,16 @@ def fetch(reference: Any) -> Any:
         raise RunError(str(error)) from None
 
 
+def cause_of(error: Exception) -> str:
+    """Ray's account of a death is cut down to one line."""
+    return " ".join(str(error).split())[:700]
+
+
 @dataclass(eq=False)
 class _Member:
     actor: Any
     pending: Any = None
-    """What it is busy with: a call's result or, with no call, its answer that it is up."""
+    """The actor is busy with this: a call's result or, with no call, its answer that it is up."""
     call: Call | None = None
     progress: int | None = None
     progress_asked: Any = None
@@ -41,10 +47,11 @@ class _Member:
     near: bool = False
     """Whether it can reach the arena."""
     held: list[Any] = field(default_factory=list)
-    """The slots that its call may read or write."""
+    """Its call may read or write these slots."""
 
     def await_start(self) -> None:
-        self.call, self.pending = None, self.actor.reaches.options(max_task_retries=-1).remote(beacon())
+        self.call = None
+        self.pending = self.actor.reaches.options(max_task_retries=-1).remote(beacon())
 
 
 class RayPool(Pool):
@@ -55,6 +62,14 @@ class RayPool(Pool):
         self.members: list[_Member] = []
         self.queue: list[Call] = []
         self.last_poll = 0.0
+
+        # `begin` sets these anew for each run.
+        self.context: Any = None
+        self.hang_seconds = 0.0
+        self.last_staffed = 0.0
+        self.broadcasts: list[tuple[Any, Any]] = []
+        """These are the last two values that were broadcast, with their stand-ins."""
+        self.arena = Arena()
         self.forfeited: list[Any] = []
         """An actor that was given up on may still write to its slots, so they are not used again."""
 
@@ -64,30 +79,38 @@ class RayPool(Pool):
 
     def enlist(self, actors: list[Any]) -> None:
         for actor in actors:
-            self.members.append(member := _Member(actor))
+            member = _Member(actor)
             member.await_start()
+            self.members.append(member)
 
     def begin(self, context: Any, hang_seconds: float) -> None:
         """Turn to another run, dropping what is left of the last."""
         for call in [*self.queue, *(member.call for member in self.members if member.call)]:
             self.cancel(call)
-        self.context, self.hang_seconds, self.last_staffed = context, hang_seconds, time.monotonic()
-        self.shared: list[tuple[Any, Any]] = []
-        self.arena, self.forfeited = Arena(), []
+        self.context = context
+        self.hang_seconds = hang_seconds
+        self.last_staffed = time.monotonic()
+        self.broadcasts = []
+        self.arena = Arena()
+        self.forfeited = []
         self.warnings.clear()
 
-    def share(self, value: Any) -> Any:
-        if not any(held is value for held, _ in self.shared):
+    def broadcast(self, value: Any) -> Any:
+        if not any(held is value for held, _ in self.broadcasts):
             put = self.arena.copy if all(member.near for member in self.members) else ray.put
-            self.shared = [*self.shared[-1:], (value, put(value))]
-        return next(reference for held, reference in self.shared if held is value)
+            self.broadcasts = [*self.broadcasts[-1:], (value, put(value))]
+        return next(stand_in for held, stand_in in self.broadcasts if held is value)
 
     def detach(self, vector: Vector) -> Vector:
         return vector if self.arena.holds(vector) else vector.copy()
 
-    def submit(self, method: str, *args: Any, priority: float = 0.0, returns: Sequence[int] = ()) -> Call:
-        heapq.heappush(self.queue, call := Call(method, args, priority, returns))
-        return call  # It starts at the next poll, so that the most urgent of several goes first.
+    def submit(
+        self, request: Request, *downloads: Any, priority: float = 0.0, result_bytes: Sequence[int] = ()
+    ) -> Call:
+        """A call starts at the next poll, so that the most urgent of several goes first."""
+        call = Call(request, downloads, priority, result_bytes)
+        heapq.heappush(self.queue, call)
+        return call
 
     def result(self, call: Call) -> Any:
         if self.queue and call.done and time.monotonic() > self.last_poll + _GLANCE_SECONDS:
@@ -103,8 +126,9 @@ class RayPool(Pool):
                 member.actor.cancel.remote(call.number)
 
     def poll(self, seconds: float) -> None:
-        self._start()
-        seconds, busy = min(max(seconds, 0), _WATCH_SECONDS), {m.pending: m for m in self.members if m.pending}
+        self._start_calls()
+        seconds = min(max(seconds, 0), _WATCH_SECONDS)
+        busy = {member.pending: member for member in self.members if member.pending}
         if not busy:
             time.sleep(seconds)
             return
@@ -112,29 +136,40 @@ class RayPool(Pool):
             seconds = 0
         for reference in ray.wait(list(busy), timeout=seconds)[0]:
             self._collect(busy[reference])
-        self._start()
+        self._start_calls()
         self._watch()
         self.last_poll = time.monotonic()
 
-    def _start(self) -> None:
+    def _start_calls(self) -> None:
         idle = [member for member in self.members if member.pending is None]
         while idle and self.queue:
-            if not (call := heapq.heappop(self.queue)).done:
-                member, args, rooms = idle.pop(), list(call.args), []
-                if member.near:
-                    args = [a if isinstance(a, ray.ObjectRef) else self.arena.send(a, member.held) for a in args]
-                    rooms = [self.arena.take(length, member.held) for length in call.returns]
-                member.pending = member.actor.call.remote(self.context, call.number, call.method, rooms, *args)
-                member.call, member.progress_asked, member.last_moved = call, None, time.monotonic()
+            call = heapq.heappop(self.queue)
+            if not call.done:
+                self._start(call, idle.pop())
+
+    def _start(self, call: Call, member: _Member) -> None:
+        # Each is an argument of its own, since Ray fetches a broadcast value only where it is one.
+        arguments: list[Any] = [call.request, *call.downloads]
+        places = []
+        if member.near:
+            arguments = [
+                one if isinstance(one, ray.ObjectRef) else self.arena.send(one, member.held) for one in arguments
+            ]
+            places = [self.arena.take(length, member.held) for length in call.result_bytes]
+        member.pending = member.actor.call.remote(self.context, call.number, places, *arguments)
+        member.call = call
+        member.progress_asked = None
+        member.last_moved = time.monotonic()
 
     def _collect(self, member: _Member) -> None:
-        call, reference, member.call, member.pending = member.call, member.pending, None, None
+        call, member.call = member.call, None
+        reference, member.pending = member.pending, None
         try:
             result = fetch(reference)
         except ray.exceptions.RayError as error:
             if call is None:
                 raise RunError(f"A client actor could not start: {error}") from None
-            self._retry(member, call, "died", " ".join(str(error).split())[:700])
+            self._retry(member, call, "died", cause_of(error))
         except (InputError, RunError):
             if call is None or not call.done:
                 raise
@@ -150,9 +185,10 @@ class RayPool(Pool):
         member.await_start()
         call.deaths += 1
         if call.deaths == MAX_DEATHS:
-            orders = fold(call.args[0], list, operator.add) if call.method == "train" else []
-            clients = f" of clients {[order.client for order in orders][:20]}" if orders else ""
-            raise RunError(f"{MAX_DEATHS} actors in a row {fate} on the same {call.method} job{clients}. {cause}")
+            job = f"{type(call.request).__name__.lower()} job"
+            if isinstance(call.request, Train):
+                job += f" of clients {[request.client for request in items_of(call.request.stacks)][:20]}"
+            raise RunError(f"{MAX_DEATHS} actors in a row {fate} on the same {job}. {cause}")
         self.warnings.append(f"A client actor {fate}. Its work was done again.")
         heapq.heappush(self.queue, call)
 
@@ -167,7 +203,8 @@ class RayPool(Pool):
                 asked, member.progress_asked = member.progress_asked, None
                 try:
                     if (progress := ray.get(asked)) != member.progress:
-                        member.progress, member.last_moved = progress, now
+                        member.progress = progress
+                        member.last_moved = now
                 except ray.exceptions.RayError:
                     continue  # Its call is about to fail too.
             if now - member.last_moved > self.hang_seconds:

@@ -1,117 +1,169 @@
-"""Getting each job that will arrive trained, by the time the server needs it."""
+"""A dispatcher gets each job that will arrive trained, by the time the server needs it. Each clock has its own."""
 
+import functools
 import itertools
-import operator
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
-from fedray.federation import stacks as grouping
+from fedray.federation import stacks
 from fedray.federation.experiment import Experiment
-from fedray.federation.messages import Order, Receipt, Reply
+from fedray.federation.messages import JobRequest, JobResult, Train, TrainReply
 from fedray.federation.pool import Call, Pool
 from fedray.federation.stacks import Fork
-from fedray.methods.aggregators import Tally
 from fedray.server.wall_clock import WallTimeline
 from fedray.storage.client_states import ClientStates
 from fedray.storage.state import State
 from fedray.timing.timeline import Job, Turn
+from fedray.training.facts import STACK_LIMITS
 
 
-class Dispatcher:
-    def __init__(self, experiment: Experiment, state: State, clients: ClientStates, pool: Pool, device: str) -> None:
-        self.experiment, self.settings = experiment, experiment.settings
-        self.state, self.clients, self.pool = state, clients, pool
-        self.width, self.halves = grouping.stack_width(experiment, device), grouping.STACK_LIMITS[device].halves
-        restored = Call("train", (), done=True, result=Reply(state.trained_ahead, Tally()))
-        self.calls, state.trained_ahead = dict.fromkeys(state.trained_ahead, restored), {}
-        self.timeline = experiment.timeline(state.clock)
-        if self.settings.runtime.clock == "wall":
-            self.timeline = WallTimeline(self.timeline, pool, lambda job: self._submit([job], summed=False))
-            self.calls = self.timeline.calls
+class Dispatcher(ABC):
+    def __init__(self, experiment: Experiment, state: State, client_states: ClientStates, pool: Pool) -> None:
+        self.experiment = experiment
+        self.settings = experiment.settings
+        self.state = state
+        self.client_states = client_states
+        self.pool = pool
+        self.calls: dict[int, Call] = {}
+        """Each job that has been launched, and has not yet arrived, is in this call."""
 
-    def play(self) -> Iterator[tuple[Turn, dict[int, Receipt]]]:
-        """One round's turns, each with the receipts of its arrivals. Take in each before asking for the next."""
-        turns = self.settings.schedule.play(self.timeline)
-        if not isinstance(self.timeline, WallTimeline):
-            known = list(turns)
-            if len(known) == 1 and not self.settings.schedule.asynchronous:
-                yield known[0], self._train_and_sum([job for job in known[0].jobs if job.arrived])
-                return
-            turns = self._train_ahead(known)
-        for turn in turns:
-            serials = [job.serial for job in turn.jobs if job.arrived]
-            yield turn, {serial: self.pool.result(self.calls.pop(serial)).receipts[serial] for serial in serials}
+    @abstractmethod
+    def turns(self) -> Iterable[Turn]:
+        """Play one round of the schedule."""
 
-    def _train_and_sum(self, jobs: list[Job]) -> dict[int, Receipt]:
-        """When all updates go into one step, each actor sums those that it has trained."""
-        if not jobs:
-            return {}
-        stacks = grouping.stacks(jobs, self._size, self.width, self.halves)
-        tree = grouping.balanced(stacks, self._work)
-        depth = grouping.depth_for(self.pool.size, len(stacks), len(self.state.model.weights.parameters))
-        calls = grouping.cut(tree, depth, lambda part: self._submit(part, summed=True))
-        reply = grouping.fold(calls, self.pool.result, Reply.join)
-        self.state.model.tally.merge(reply.tally)
-        return reply.receipts
+    def collect(self, turn: Turn) -> TrainReply:
+        """Give the results of a turn's arrivals. The server has taken in all earlier turns."""
+        reply = TrainReply()
+        for job in turn.jobs:
+            if job.arrived:
+                whole: TrainReply = self.pool.result(self.calls.pop(job.serial))
+                reply.results[job.serial] = whole.results[job.serial]
+                reply.fallbacks.update(whole.fallbacks)
+        return reply
 
-    def _train_ahead(self, turns: list[Turn]) -> Iterator[Turn]:
-        """On the virtual clock it is known which jobs will arrive. They train in stacks, as their models appear."""
-        later = [job for job in sorted(self.state.clock.in_flight) if not job.lost]
-        due, taken = [job for turn in turns for job in turn.jobs if job.arrived] + later, 0
-        # Small enough that the next stack is ready well before the server has to wait for this one.
-        width = max(1, min(self.width, self.settings.cohort // 5))
-        for number, turn in enumerate(turns):
-            needed = any(job.arrived and job.serial not in self.calls for job in turn.jobs)
-            if needed or number % width == 0:
-                ready = self._ready(due[taken:])
-                ready = ready if needed else ready[: len(ready) // width * width]
-                for _, same_rate in itertools.groupby(sorted(ready, key=self._rate), key=self._rate):
-                    jobs = list(same_rate)
-                    for start in range(0, len(jobs), width):
-                        stack = sorted(jobs[start : start + width], key=self._size, reverse=True)
-                        self.calls |= dict.fromkeys((job.serial for job in stack), self._submit(stack, summed=False))
-            yield turn
-            taken += sum(job.arrived for job in turn.jobs)
+    def trained_ahead(self) -> dict[int, JobResult]:
+        """Give the results that a checkpoint must keep."""
+        return {}
 
-    def trained_ahead(self) -> dict[int, Receipt]:
-        """For a checkpoint: training these again, in other stacks, could change their last bits."""
-        calls = {} if isinstance(self.timeline, WallTimeline) else self.calls
-        return {serial: self.pool.result(call).receipts[serial] for serial, call in calls.items()}
-
-    def _ready(self, due: list[Job]) -> list[Job]:
-        """Jobs not yet launched whose model exists, and whose client has no earlier update still to be accepted."""
-        firsts = {job.client: job for job in reversed(due)}
-        return [
-            job
-            for job in due
-            if job.version in self.state.versions and job.serial not in self.calls and firsts[job.client] is job
-        ]
-
-    def _submit(self, tree: list[Job] | Fork, summed: bool) -> Call:
-        jobs = grouping.fold(tree, list, operator.add)
+    def _submit(self, tree: list[Job] | Fork, aggregated: bool) -> Call:
+        jobs: list[Job] = stacks.items_of(tree)
         versions = sorted({job.version for job in jobs})
 
-        def order(job: Job) -> Order:
-            return Order(job.serial, job.client, job.round, versions.index(job.version), self.clients.get(job.client))
+        def requests(stack: list[Job]) -> list[JobRequest] | Fork:
+            return [
+                JobRequest(
+                    job.serial, job.client, job.round, versions.index(job.version), self.client_states.get(job.client)
+                )
+                for job in stack
+            ]
 
-        orders: object = grouping.fold(tree, lambda stack: list(map(order, stack)), Fork)
         models = [self.state.versions[version] for version in versions]
-        sent = self.pool.share(models[0]) if len(models) == 1 else models  # Ray stores each argument on its own.
-        memory = self.pool.share(self.state.model.memory) if self.settings.algorithm.remembers else None
-        urgency = -self._work(jobs) if summed else min(job.finished for job in jobs)
         return self.pool.submit(
-            "train", orders, summed, memory, sent, priority=urgency, returns=self._returns(len(jobs), summed)
+            Train(stacks.reduce_tree(tree, requests, Fork), aggregated),
+            self.pool.broadcast(models[0]) if len(models) == 1 else models,
+            self.pool.broadcast(self.state.model.memory) if self.settings.algorithm.remembers else None,
+            priority=-self._steps(jobs) if aggregated else min(job.finished for job in jobs),
+            result_bytes=self._result_bytes(len(jobs), aggregated),
         )
 
-    def _returns(self, jobs: int, summed: bool) -> list[int]:
-        vector, remembers = self.state.model.weights.parameters.nbytes, self.settings.algorithm.remembers
-        rows = remembers + self.settings.keeps_residual
-        return [vector] * (1 + remembers) * (1 if summed else jobs) + [rows * vector] * (jobs if rows else 0)
+    def _result_bytes(self, jobs: int, aggregated: bool) -> list[int]:
+        vector = self.state.model.weights.parameters.nbytes
+        update = [vector, vector] if self.settings.algorithm.remembers else [vector]
+        state = 4 * sum(self.experiment.client_state.values())
+        return update * (1 if aggregated else jobs) + [state] * (jobs if state else 0)
 
     def _size(self, job: Job) -> int:
-        return int(self.experiment.sizes[job.client])
+        return int(self.experiment.roster.sizes[job.client])
 
-    def _work(self, stack: list[Job]) -> int:
-        return sum(self.settings.local.step_count(self._size(job)) for job in stack)
+    def _steps(self, jobs: list[Job]) -> int:
+        return sum(self.settings.local.step_count(self._size(job)) for job in jobs)
+
+
+class WallDispatcher(Dispatcher):
+    """Each job trains alone as soon as it starts, and the schedule waits for it in real time."""
+
+    def __init__(self, experiment: Experiment, state: State, client_states: ClientStates, pool: Pool) -> None:
+        super().__init__(experiment, state, client_states, pool)
+        virtual = experiment.timeline(state.clock)
+        self.timeline = WallTimeline(virtual, pool, self.calls, lambda job: self._submit([job], aggregated=False))
+
+    def turns(self) -> Iterable[Turn]:
+        return self.settings.schedule.play(self.timeline)
+
+
+class VirtualDispatcher(Dispatcher):
+    """A whole round is worked out first. Only the jobs that will arrive are trained, and they train in stacks."""
+
+    def __init__(self, experiment: Experiment, state: State, client_states: ClientStates, pool: Pool) -> None:
+        super().__init__(experiment, state, client_states, pool)
+        self.timeline = experiment.timeline(state.clock)
+        self.width = stacks.stack_width(experiment)
+        restored = Call(request=None, result=TrainReply(state.trained_ahead))
+        self.calls.update(dict.fromkeys(state.trained_ahead, restored))
+        state.trained_ahead = {}
+        self.is_one_step = False
+        """Whether all the updates of this round go into one step."""
+        self.due: list[Job] = []
+        """These jobs are still to arrive, in this round or a later one, in their order."""
+        self.turns_collected = 0
+
+    def turns(self) -> list[Turn]:
+        turns = list(self.settings.schedule.play(self.timeline))
+        later = [job for job in sorted(self.state.clock.in_flight) if not job.lost]
+        self.is_one_step = len(turns) == 1 and not self.settings.schedule.asynchronous
+        self.due = [job for turn in turns for job in turn.jobs if job.arrived] + later
+        self.turns_collected = 0
+        return turns
+
+    def collect(self, turn: Turn) -> TrainReply:
+        arrivals = [job for job in turn.jobs if job.arrived]
+        if self.is_one_step:
+            return self._train_and_aggregate(arrivals)
+        self._train_ahead(urgently=any(job.serial not in self.calls for job in arrivals))
+        del self.due[: len(arrivals)]
+        self.turns_collected += 1
+        return super().collect(turn)
+
+    def trained_ahead(self) -> dict[int, JobResult]:
+        """Training these again, in other stacks, could change their last bits."""
+        return {serial: self.pool.result(call).results[serial] for serial, call in self.calls.items()}
+
+    def _train_and_aggregate(self, jobs: list[Job]) -> TrainReply:
+        """Each worker gets branches of one tree of stacks, and adds up the updates that it has trained."""
+        if not jobs:
+            return TrainReply()
+        splits_cohort = STACK_LIMITS[self.experiment.model.device].splits_cohort
+        leaves = stacks.into_stacks(jobs, self._size, self.width, splits_cohort)
+        tree = stacks.balanced_tree(leaves, self._steps)
+        depth = stacks.depth_for(self.pool.size, len(leaves), self.experiment.layout.size)
+        calls = stacks.cut(tree, depth, lambda branch: self._submit(branch, aggregated=True))
+        join = functools.partial(TrainReply.join, aggregator=self.experiment.aggregator)
+        return stacks.reduce_tree(calls, self.pool.result, join)
+
+    def _train_ahead(self, urgently: bool) -> None:
+        """Launch the jobs whose models have appeared: all of them if one is needed now, and else only full stacks."""
+        # Stacks are small enough that the next is ready well before the server has to wait for this one.
+        width = max(1, min(self.width, self.settings.cohort // 5))
+        if not urgently and self.turns_collected % width:
+            return
+        ready = self._ready()
+        if not urgently:
+            ready = ready[: len(ready) // width * width]
+        for _, same_rate in itertools.groupby(sorted(ready, key=self._rate), key=self._rate):
+            jobs = list(same_rate)
+            for start in range(0, len(jobs), width):
+                stack = sorted(jobs[start : start + width], key=self._size, reverse=True)
+                call = self._submit(stack, aggregated=False)
+                self.calls.update({job.serial: call for job in stack})
+
+    def _ready(self) -> list[Job]:
+        """A job is ready once its model exists, and its client has no earlier update still to be accepted."""
+        earliest = {job.client: job for job in reversed(self.due)}
+        return [
+            job
+            for job in self.due
+            if job.version in self.state.versions and job.serial not in self.calls and earliest[job.client] is job
+        ]
 
     def _rate(self, job: Job) -> float:
         return self.settings.local.rate(job.round, self.settings.rounds)

@@ -1,73 +1,74 @@
-"""Measuring a model on a split, with the work shared among the actors."""
+"""The workers measure a model on their parts of a split, and the server merges their statistics."""
 
+import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from fedray.base.errors import TrainingFailed
-from fedray.base.vectors import Weights, finite
-from fedray.data.dataset import Dataset
+from fedray.base.vectors import Weights
 from fedray.federation.experiment import Experiment
+from fedray.federation.messages import Evaluate, Measurement
 from fedray.federation.pool import Pool
-from fedray.tasks import metrics
+from fedray.tasks.task import Statistics
 
 ACTIVATIONS_IN_A_CALL = 2**25
+Scores = dict[str, float | None]
 
 
 def diverged(experiment: Experiment, how: str) -> TrainingFailed:
     settings = experiment.settings
-    server = (
-        f", or server.lr (now {settings.server.lr:g})"
-        if settings.server.kind != "sgd" or settings.server.lr > 1
-        else ""
-    )
-    return TrainingFailed(
-        f"The run diverged: {how}. Lower local.lr (now {settings.local.lr:g}){server}, or set local.clip."
-    )
+    advice = f"Lower local.lr (now {settings.local.lr:g})"
+    if settings.server.kind != "sgd" or settings.server.lr > 1:
+        advice += f", or server.lr (now {settings.server.lr:g})"
+    return TrainingFailed(f"The run diverged: {how}. {advice}, or set local.clip.")
 
 
 class Evaluator:
-    def __init__(self, experiment: Experiment, dataset: Dataset, pool: Pool) -> None:
-        self.experiment, self.dataset, self.pool = experiment, dataset, pool
+    def __init__(self, experiment: Experiment, pool: Pool) -> None:
+        self.experiment = experiment
+        self.task = experiment.task
+        self.pool = pool
 
-    def logits(self, split: str, weights: Weights) -> np.ndarray:
-        assert self.experiment.layout
-        rows, model = len(self.dataset.splits[split]), self.pool.share(weights)
-        parts = 2 * math.ceil(rows * self.experiment.layout.activations / ACTIVATIONS_IN_A_CALL / 2)
-        step = math.ceil(rows / parts)
-        calls = [self.pool.submit("logits", split, range(rows)[i : i + step], model) for i in range(0, rows, step)]
-        logits = np.concatenate([self.pool.result(call) for call in calls])
-        if not finite(logits):
-            raise diverged(self.experiment, "the model's outputs are no longer finite")
-        return logits
+    def scores(self, split: str, weights: Weights) -> Scores:
+        """Give each metric under a name such as `val_accuracy`."""
+        return self._named(split, self._measure(split, weights).whole)
 
-    def measure(self, split: str, weights: Weights, prefix: str = "") -> dict[str, float | None]:
-        return _named(f"{prefix}{split}", self.logits(split, weights), self.dataset.splits[split].labels)
-
-    def test_in_full(self, weights: Weights) -> tuple[dict[str, float | None], dict[str, Any]]:
-        """The test metrics, and the details by class, client and site."""
-        dataset, test, logits = self.dataset, self.dataset.splits["test"], self.logits("test", weights)
-        recalls = metrics.recall(logits, test.labels)
-        clients = metrics.client_accuracies(
-            recalls, self.experiment.client_rows.class_counts(dataset.train, len(recalls))
-        )
-        details: dict[str, Any] = {
-            "test_recall": dict(zip(dataset.classes, _listed(recalls))),
-            "client_accuracy": _listed(clients),
-        }
-        if test.sites is not None:
-            sites = {str(site): test.sites == site for site in np.unique(test.sites)}
+    def test_in_full(self, weights: Weights) -> tuple[Scores, dict[str, Any]]:
+        """Give the test split's part of the result, and the details by class, client and site."""
+        measured = self._measure("test", weights, by_site=True)
+        further, details = self.task.details(measured.whole, self.experiment.roster)
+        if measured.sites:
             details["sites"] = {
-                site: {"test_images": int(rows.sum()), **_named("test", logits[rows], test.labels[rows])}
-                for site, rows in sites.items()
+                site: {"test_images": rows, **self._named("test", statistics)}
+                for site, (rows, statistics) in sorted(measured.sites.items())
             }
-        return {**_named("test", logits, test.labels), "worst_tenth_accuracy": metrics.worst_tenth(clients)}, details
+        baseline = self.task.baseline(measured.whole, self.experiment.roster)
+        constant = {f"constant_test_{name}": value for name, value in baseline.items()}
+        return {**self._named("test", measured.whole), **further, **constant}, details
 
+    def _measure(self, split: str, weights: Weights, by_site: bool = False) -> Measurement:
+        """The parts follow from the split alone, so the number of workers changes no bit."""
+        rows = range(self.experiment.roster.split_sizes[split])
+        pairs_of_parts = math.ceil(len(rows) * self.experiment.model.activations / ACTIVATIONS_IN_A_CALL / 2)
+        size = math.ceil(len(rows) / (2 * pairs_of_parts))
+        model = self.pool.broadcast(weights)
+        calls = [
+            self.pool.submit(Evaluate(split, rows[start : start + size], by_site), model) for start in rows[::size]
+        ]
+        measured = functools.reduce(self._merged, map(self.pool.result, calls))
+        if not measured.finite:
+            raise diverged(self.experiment, "the model's outputs are no longer finite")
+        return measured
 
-def _named(prefix: str, logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
-    return {f"{prefix}_{name}": value for name, value in metrics.measure(logits, labels).items()}
+    def _merged(self, first: Measurement, second: Measurement) -> Measurement:
+        sites = dict(first.sites)
+        for site, (rows, statistics) in second.sites.items():
+            if site in sites:
+                earlier_rows, earlier = sites[site]
+                sites[site] = (earlier_rows + rows, self.task.merge(earlier, statistics))
+            else:
+                sites[site] = (rows, statistics)
+        return Measurement(first.finite and second.finite, self.task.merge(first.whole, second.whole), sites)
 
-
-def _listed(values: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values.tolist()]
+    def _named(self, split: str, statistics: Statistics) -> Scores:
+        return {f"{split}_{name}": value for name, value in self.task.results(statistics).items()}

@@ -1,4 +1,4 @@
-"""The wall clock: jobs train as they start, and take at least as long as their device says."""
+"""On the wall clock, jobs train as they start, and take at least as long as their device says."""
 
 import heapq
 import math
@@ -15,11 +15,12 @@ class WallTimeline(Timeline):
     The clock stands still while the server works, as the virtual one does.
     """
 
-    def __init__(self, virtual: Timeline, pool: Pool, launch: Callable[[Job], Call]) -> None:
+    def __init__(self, virtual: Timeline, pool: Pool, calls: dict[int, Call], launch: Callable[[Job], Call]) -> None:
         super().__init__(**vars(virtual))
         self.pool = pool
         self.launch = launch
-        self.calls = {job.serial: launch(job) for job in self.clock.in_flight if not job.lost}
+        self.calls = calls
+        calls.update({job.serial: launch(job) for job in self.clock.in_flight if not job.lost})
 
     def start(self, client: int) -> Job:
         job = super().start(client)

@@ -1,21 +1,22 @@
-"""All the settings of one run, and which of them go together."""
+"""The sections are composed into the settings of one run, which refuse what does not go together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
 
-from fedray.base.parts import BadKey, Choice, Section
+from fedray.base.parts import BadKey, Choice, Need, Part, Section
 from fedray.data.partitions import PARTITIONS, Partition
 from fedray.data.settings import Data
-from fedray.methods.algorithms import ALGORITHMS, Algorithm, Scaffold
-from fedray.methods.compression import COMPRESSORS, Compressor, Dense
-from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser, Sgd
-from fedray.methods.weighting import WEIGHTINGS, Size, Uniform, Weighting
+from fedray.methods.aggregators import AGGREGATORS, Aggregator
+from fedray.methods.algorithms import ALGORITHMS, Algorithm
+from fedray.methods.compression import COMPRESSORS, Compressor
+from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser
+from fedray.methods.weighting import WEIGHTINGS, Weighting
 from fedray.models.settings import Lora, Model
 from fedray.settings.sections import Evaluate, Runtime, Stop, Tracking
 from fedray.timing.devices import DEVICES, Devices
-from fedray.timing.schedules import SCHEDULES, Schedule
+from fedray.timing.schedules import SCHEDULES, FedBuff, Schedule
 from fedray.training.settings import Local
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
@@ -38,6 +39,7 @@ class Settings(Section):
     local: Local = _DEFAULT
     algorithm: Annotated[Algorithm, ALGORITHMS] = _DEFAULT
     weighting: Annotated[Weighting, WEIGHTINGS] = _DEFAULT
+    aggregator: Annotated[Aggregator, AGGREGATORS] = _DEFAULT
     server: Annotated[ServerOptimiser, SERVER_OPTIMISERS] = _DEFAULT
     schedule: Annotated[Schedule, SCHEDULES] = _DEFAULT
     compression: Annotated[Compressor, COMPRESSORS] = _DEFAULT
@@ -56,19 +58,20 @@ class Settings(Section):
         return self.compression.error_feedback and not self.algorithm.corrects_compression
 
     @property
-    def compresses(self) -> bool:
-        return type(self.compression) is not Dense
-
-    @property
     def delivers_intact(self) -> bool:
         """Whether the server rebuilds the very update that was trained. A user's hooks may clip it, or add noise."""
-        hooks = [(kind.message, kind.rebuild) for kind in (type(self.algorithm), Algorithm, Scaffold)]
-        return not self.compresses and hooks[0] in hooks[1:]
+        return not (self.compression.compresses or self.algorithm.changes_updates)
 
     @property
-    def needs_only_sums(self) -> bool:
-        """Whether no part reads or changes a single client's update."""
-        return self.delivers_intact and not self.algorithm.remembers and type(self.weighting) in (Size, Uniform)
+    def needs_single_updates(self) -> bool:
+        """If no part reads or changes a single client's update, a stack can be summed on its device."""
+        return any(Need.SINGLE_UPDATES in section.needs() for section in self._sections().values())
+
+    @property
+    def has_own_methods(self) -> bool:
+        """Whether a user's own code is given the model's vectors."""
+        methods = (self.algorithm, self.weighting, self.aggregator, self.server, self.compression)
+        return not all(method.is_built_in for method in methods)
 
     def spent(self, record: Mapping[str, Any]) -> float:
         """The share of the run's budget, in rounds or in simulated time, that is gone after this line of history."""
@@ -76,12 +79,19 @@ class Settings(Section):
         return min(1, max(record.get("round", 0) / self.rounds, seconds))
 
     def is_over(self, record: Mapping[str, Any]) -> bool:
-        return self.spent(record) == 1 or record.get("val_accuracy", 0) >= (self.stop.val_accuracy or 2)
+        on_target = self.stop.val_accuracy is not None and record.get("val_accuracy", 0) >= self.stop.val_accuracy
+        return self.spent(record) == 1 or on_target or self.is_out_of_patience(record)
+
+    def is_out_of_patience(self, record: Mapping[str, Any]) -> bool:
+        if self.stop.patience is None or "best_round" not in record:
+            return False
+        return record["round"] - record["best_round"] >= self.stop.patience * self.evaluate.every
 
     @model_validator(mode="before")
     @classmethod
     def _asynchronous_default(cls, given: Any) -> Any:
-        schedule, weighting = given.get("schedule"), given.get("weighting", {})
+        schedule = given.get("schedule")
+        weighting = given.get("weighting", {})
         if isinstance(schedule, Mapping) and isinstance(weighting, Mapping):
             try:
                 asynchronous = SCHEDULES.part(str(schedule.get("kind", "sync"))).asynchronous  # type: ignore[attr-defined]
@@ -93,44 +103,40 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _combines(self) -> Self:
-        for key, message in self._conflicts():
-            raise BadKey(key, message)
-        server, lagging = self.server, self.schedule.asynchronous or self.algorithm.has_inertia
-        if lagging and server.cautious_lr and "lr" not in server.model_fields_set:
-            vars(self)["server"] = server.model_copy(update={"lr": server.cautious_lr})
+        self._check_counts()
+        sections = self._sections()
+        forbidden = {need: reason for section in sections.values() for need, reason in section.forbids().items()}
+        for name, section in sections.items():
+            for need in Need:
+                if need in forbidden and need in section.needs():
+                    label = section.kind if isinstance(section, Part) else "it"
+                    raise BadKey(name, f"{label} needs {need.value}, but {forbidden[need]}")
         return self
 
-    def _conflicts(self) -> Iterator[tuple[str, str]]:
-        algorithm, schedule = self.algorithm, self.schedule
-        if self.clients and self.clients_per_round and self.clients_per_round > self.clients:
-            yield "clients_per_round", f"it is more than the {self.clients} clients. Lower it, or raise clients."
-        if schedule.asynchronous and (algorithm.needs_rounds or algorithm.remembers):
-            yield (
-                "algorithm.kind",
-                f"{algorithm.kind} needs every update of a step to start from one model, and {schedule.kind} has no "
-                f"such rounds. Use fedprox with {schedule.kind}, or {algorithm.kind} with schedule.kind=quorum.",
+    @model_validator(mode="after")
+    def _default_rates(self) -> Self:
+        """A learning rate that is not given follows the other choices."""
+        lagging = self.schedule.asynchronous or self.algorithm.has_inertia
+        if lagging and self.server.cautious_lr and "lr" not in self.server.model_fields_set:
+            vars(self)["server"] = self.server.model_copy(update={"lr": self.server.cautious_lr})
+        if "lr" not in self.local.model_fields_set:
+            rate = self.local.default_rate(fine_tuning=self.model.pretrained and self.lora is None)
+            vars(self)["local"] = self.local.model_copy(update={"lr": rate})
+        return self
+
+    def _sections(self) -> dict[str, Section]:
+        return {name: value for name, value in self if isinstance(value, Section)}
+
+    def _check_counts(self) -> None:
+        if self.clients_per_round is None:
+            return
+        if self.clients and self.clients_per_round > self.clients:
+            raise BadKey(
+                "clients_per_round", f"it is more than the {self.clients} clients. Lower it, or raise clients."
             )
-        if self.clients_per_round and getattr(schedule, "buffer", 0) > (
-            arrivals := self.rounds * self.clients_per_round
-        ):
-            yield "schedule.buffer", f"the run has only {arrivals} arrivals, so it would never fill. Lower it."
-        if schedule.mixing_rate() is not None and self.server != Sgd():
-            yield (
-                "server",
-                f"{schedule.kind} mixes models and has no server optimiser, so it would ignore {self.server.kind} at "
-                f"lr {self.server.lr:g}. Use schedule.kind=fedbuff, or set schedule.mixing instead.",
-            )
-        if algorithm.needs_sgd and self.local.optimizer != "sgd":
-            yield (
-                "local.optimizer",
-                f"{algorithm.kind} reads an update as a sum of gradients, which adamw's is not. "
-                "Use sgd with local.momentum, or adamw with fedprox.",
-            )
-        if algorithm.corrects_compression and self.compression.kind != "none" and not self.compression.error_feedback:
-            yield (
-                "compression.error_feedback",
-                f"{algorithm.kind}'s control variates always feed the error back. Remove the key, or use fedavg.",
-            )
+        arrivals = self.rounds * self.clients_per_round
+        if isinstance(self.schedule, FedBuff) and self.schedule.buffer > arrivals:
+            raise BadKey("schedule.buffer", f"the run has only {arrivals} arrivals, so it would never fill. Lower it.")
 
 
 def choices() -> dict[str, Choice]:

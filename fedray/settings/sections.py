@@ -20,6 +20,7 @@ class Stop(Section):
 
     sim_seconds: PositiveFloat | None = Field(None, description="A budget of simulated time.")
     val_accuracy: Share | None = Field(None, description="A target for accuracy on the selection half.")
+    patience: PositiveInt | None = Field(None, description="Evaluations in a row with no gain in `evaluate.best_by`.")
 
 
 class Evaluate(Section):
@@ -33,7 +34,7 @@ class Evaluate(Section):
 
 
 class Runtime(Section):
-    """Where the work runs. Only `clock`, `stack`, `threads` and `precision` can change a result."""
+    """Where the work runs. Only `clock`, `accelerate`, `stack`, `threads` and `precision` can change a result."""
 
     actors: NonNegativeInt | None = Field(
         None, description="Client actors. `auto`: one for each GPU, else each core. 0: one process, without Ray."
@@ -43,10 +44,11 @@ class Runtime(Section):
     )
     address: str | None = Field(None, description="A Ray cluster to join: `RAY_ADDRESS`, else a private local Ray.")
     clock: Literal["virtual", "wall"] = Field("virtual", description="`wall`: jobs really take their devices' time.")
+    accelerate: bool = Field(True, description="false trains with plain PyTorch, whatever the model.")
     stack: PositiveInt | None = Field(None, description="The most clients trained at once on an actor, or `auto`.")
     threads: PositiveInt = Field(1, description="Threads, and CPUs, for each actor. Raise it for very few clients.")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="`bfloat16` is mixed precision.")
-    replay: bool = Field(True, description="Repeat recorded steps without running the model's Python code again.")
+    replay: bool = Field(True, description="false runs the model's Python at every step, as a debugger needs.")
     hang_seconds: PositiveFloat = Field(300.0, description="Replace an actor that gets through no batch in this time.")
     checkpoint_seconds: NonNegativeFloat | None = Field(
         None, description="Time between checkpoints. `auto`: 5 s, or 60 times as long as the last one took."

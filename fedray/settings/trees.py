@@ -31,14 +31,14 @@ def normalise(given: Mapping[str, Any], folder: Path) -> Tree:
         if key in sections() and value is None and key != "lora":
             value = {}  # An empty section means its defaults, but an empty `lora` means no LoRA.
         elif isinstance(value, str):
-            key = in_full(key)
+            key = expand_shorthand(key)
         elif key == "lora" and isinstance(value, bool):
             value = {} if value else None
         put(tree, key, anchor(key, value, folder))
     return tree
 
 
-def in_full(key: str) -> str:
+def expand_shorthand(key: str) -> str:
     """Return the key that a section stands for when it is given one word. Any other key stands for itself."""
     if key in choices():
         return f"{key}.kind"

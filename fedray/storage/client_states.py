@@ -1,4 +1,4 @@
-"""Residuals and control variates: recent ones in memory, the rest in write-once files that checkpoints share."""
+"""Recent clients' states stay in memory. The rest lie in write-once files, which checkpoints share."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ PATTERN = "clients-*.f32"
 
 @dataclass
 class Index:
-    """Where each client's state lies. A file is raw float32 states, one after another, named by its checksum."""
+    """This says where each client's state lies. A file has raw float32 states, and is named by its checksum."""
 
     shape: tuple[int, ...] = ()
     places: dict[int, tuple[str, int]] = field(default_factory=dict)
@@ -29,7 +29,8 @@ class Index:
 
 class ClientStates:
     def __init__(self, folder: Path, index: Index) -> None:
-        self.folder, self.index = folder, index
+        self.folder = folder
+        self.index = index
         self.recent: dict[int, Vector] = {}
 
     def get(self, client: int) -> Vector | None:
@@ -64,7 +65,8 @@ class ClientStates:
     def _write(self, clients: list[int]) -> None:
         if not clients:
             return
-        digest, unnamed = xxhash.xxh3_64(), self.folder / "clients-unnamed.f32"
+        digest = xxhash.xxh3_64()
+        unnamed = self.folder / "clients-unnamed.f32"
         with files.replacing(unnamed) as partial, partial.open("wb") as file:
             for client in clients:
                 state = self.get(client)

@@ -1,4 +1,4 @@
-"""The run folder, which is the record of a run."""
+"""The run folder is the record of a run."""
 
 import contextlib
 import json
@@ -6,18 +6,29 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from fedray.base import files
 from fedray.base.errors import InputError
+from fedray.data.class_counts import ClassCounts
 from fedray.storage.state import Event, Record
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+FORMAT = 2
 _LOGS = ("history.jsonl", "events.jsonl")
-_RESULTS = (*_LOGS, "model.safetensors", "model.json", "result.json", "report.html", "partition.json")
+_RESULTS = (
+    *_LOGS,
+    "model.safetensors",
+    "best.safetensors",
+    "model.json",
+    "result.json",
+    "report.html",
+    "partition.json",
+)
 _LOCK = ".lock"
 
 
@@ -67,7 +78,7 @@ class RunFolder:
         return self.path / "checkpoint"
 
     def read(self, name: str) -> Any:
-        """One of the folder's JSON files."""
+        """Read one of the folder's JSON files."""
         try:
             content = files.read_json(self.path / name)
         except (OSError, ValueError):
@@ -77,9 +88,13 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer fedray, in format {content['format']}. Upgrade.")
         return content
 
-    def class_counts(self) -> np.ndarray:
-        """Each client's training images of each class, as clients × classes."""
-        return np.array(self.read("class_counts.json"))
+    def class_counts(self) -> "csr_array":
+        """Give each client's training images of each class, as clients × classes."""
+        return ClassCounts.from_json(self.read("class_counts.json"), len(self.read("model.json")["classes"])).sparse()
+
+    def client_names(self) -> list[str] | None:
+        """Clients that are sites have their sites' names."""
+        return self.read("checkpoint/run.json").get("client_names") if self.checkpoint.exists() else None
 
     def history(self, after: int = 0) -> list[Record]:
         return self._lines(_LOGS[0], after)
@@ -88,7 +103,7 @@ class RunFolder:
         return self._lines(_LOGS[1], 0)
 
     def append(self, records: list[Record], events: list[Event]) -> dict[str, int]:
-        """Add lines to the two logs. Returns their new sizes."""
+        """Add lines to the two logs, and give their new sizes."""
         sizes = {}
         for name, lines in zip(_LOGS, (records, map(vars, events))):
             with (self.path / name).open("ab") as file:

@@ -1,4 +1,4 @@
-"""What a run writes before its first round, and what a resumed run is held to."""
+"""A run writes these files before its first round, and is held to them when it is resumed."""
 
 import json
 from dataclasses import asdict
@@ -10,10 +10,12 @@ from pydantic import TypeAdapter
 from fedray.base import files, places, references
 from fedray.base.errors import InputError
 from fedray.base.layout import Layout
-from fedray.data.dataset import Dataset
-from fedray.federation.experiment import Experiment
+from fedray.data.store import DividedStore
+from fedray.federation.experiment import Experiment, Setup, fingerprints
+from fedray.federation.messages import Inspect
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
+from fedray.storage import migrations
 from fedray.storage.folder import FORMAT, RunFolder
 
 _MANIFEST = "checkpoint/run.json"
@@ -27,44 +29,54 @@ _FREE_KEYS = (
 
 
 def public(settings: Settings) -> dict[str, Any]:
-    """The settings as they may be stored and shown."""
+    """Give the settings as they may be stored and shown."""
     tree = settings.model_dump()
     tree["tracking"]["uri"] = settings.tracking.uri and places.redact(settings.tracking.uri)
     return tree
 
 
 def arithmetic(settings: Settings) -> dict[str, Any]:
-    """The settings that decide a run's numbers, as dotted keys."""
+    """Give the settings that decide a run's numbers, as dotted keys."""
     extendable = {"stop", "rounds"} if settings.local.lr_schedule == "constant" else {"stop"}
     return binding(settings.model_dump(exclude=extendable))
 
 
 def binding(tree: dict[str, Any]) -> dict[str, Any]:
-    """The keys of a tree that can change a result, as JSON would give them back."""
+    """Give the keys of a tree that can change a result, as JSON would give them back."""
     flat = trees.flatten({name: value for name, value in tree.items() if name not in _FREE_SECTIONS})
     return json.loads(json.dumps({key: _unplaced(value) for key, value in flat.items() if key not in _FREE_KEYS}))
 
 
-def create(folder: RunFolder, experiment: Experiment, dataset: Dataset) -> None:
-    assert experiment.layout
+def create(folder: RunFolder, experiment: Experiment, store: DividedStore) -> None:
     folder.checkpoint.mkdir(exist_ok=True)
     manifest = {
         "format": FORMAT,
+        "first_format": FORMAT,
         "settings": arithmetic(experiment.settings),
-        "fingerprints": experiment.fingerprints(dataset),
+        "fingerprints": fingerprints(experiment, store),
         "layout": asdict(experiment.layout),
+        "client_names": experiment.roster.client_names,
     }
     files.write(folder.path / _MANIFEST, json.dumps(manifest))
-    client_rows, train = experiment.client_rows, dataset.train
-    model = {"format": FORMAT, **dataset.about()}
-    files.write_json(folder.path / "model.json", model)
-    files.write(
-        folder.path / "class_counts.json", json.dumps(client_rows.class_counts(train, len(dataset.classes)).tolist())
-    )
-    files.write(
-        folder.path / "partition.json", json.dumps([client_rows[client].tolist() for client in range(len(client_rows))])
-    )
+    model = experiment.model
+    about = {"format": FORMAT, **store.dataset.about(), **model.preprocessing, "outputs": model.outputs}
+    files.write_json(folder.path / "model.json", about)
+    files.write(folder.path / "class_counts.json", json.dumps(experiment.roster.class_counts.as_json()))
+    rows = [store.rows(client).tolist() for client in range(len(experiment.roster.sizes))]
+    files.write(folder.path / "partition.json", json.dumps(rows))
     write_config(folder, experiment.settings)  # From here on the folder counts as a run.
+
+
+def reopen(folder: RunFolder, settings: Settings) -> None:
+    """A run that goes on writes checkpoints in today's format, which an older fedray must then refuse."""
+    manifest = {**folder.read(_MANIFEST), "format": FORMAT, "first_format": first_format(folder)}
+    files.write(folder.path / _MANIFEST, json.dumps(manifest))
+    write_config(folder, settings)
+    folder.result.unlink(missing_ok=True)
+
+
+def first_format(folder: RunFolder) -> int:
+    return folder.read(_MANIFEST).get("first_format", 1)
 
 
 def write_config(folder: RunFolder, settings: Settings) -> None:
@@ -72,7 +84,8 @@ def write_config(folder: RunFolder, settings: Settings) -> None:
 
 
 def check_settings(folder: RunFolder, settings: Settings) -> None:
-    then, now = folder.read(_MANIFEST)["settings"], arithmetic(settings)
+    then = folder.read(_MANIFEST)["settings"]
+    now = arithmetic(settings)
     if settings.rounds < (played := len(folder.history())):
         raise InputError(f"rounds: {folder.path} has already played {played}. A resume can only add to that.")
     for key, value in then.items():
@@ -83,13 +96,17 @@ def check_settings(folder: RunFolder, settings: Settings) -> None:
             )
 
 
-def check_inputs(folder: RunFolder, experiment: Experiment, dataset: Dataset) -> Layout:
-    """Returns the layout that the run's checkpoints are in."""
-    manifest = folder.read(_MANIFEST)
-    for name, fingerprint in experiment.fingerprints(dataset).items():
-        if manifest["fingerprints"][name] != fingerprint:
+def check_inputs(folder: RunFolder, setup: Setup, store: DividedStore) -> None:
+    stored = migrations.fingerprints(folder.read(_MANIFEST)["fingerprints"])
+    for name, fingerprint in fingerprints(setup, store).items():
+        if stored[name] != fingerprint:
             raise InputError(f"{name} has changed since {folder.path} began. Put it back, or start a new run.")
-    return TypeAdapter(Layout).validate_python(manifest["layout"])
+
+
+def inspection_for_resume(folder: RunFolder) -> Inspect:
+    """The run keeps the layout that its checkpoints are in, and reads its model's outputs as it did."""
+    layout = TypeAdapter(Layout).validate_python(folder.read(_MANIFEST)["layout"])
+    return Inspect(layout, folder.read("model.json").get("outputs", "logits"))
 
 
 def _unplaced(value: Any) -> Any:

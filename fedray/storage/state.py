@@ -1,22 +1,22 @@
-"""All that a run has become, but for its clients' own state. Saving it is the checkpoint."""
+"""The state is all that a run has become, but for its clients' own. Saving it makes the checkpoint."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedray.base.vectors import Weights
-from fedray.federation.messages import Receipt
-from fedray.server.step import GlobalModel
+from fedray.base.vectors import Vector, Weights
+from fedray.federation.messages import JobResult
+from fedray.methods.aggregators import Partial, Score
 from fedray.timing.timeline import Clock, Job, Status
 
 Record = dict[str, Any]
-"""A line of `history.jsonl`."""
+"""This is a line of `history.jsonl`."""
 
 
 @dataclass
 class Event:
-    """A line of `events.jsonl`."""
+    """This is a line of `events.jsonl`."""
 
     round: int
     client: int
@@ -28,12 +28,11 @@ class Event:
     bytes_up: int = 0
 
     @classmethod
-    def of(cls, job: Job, round_number: int, upload: int) -> "Event":
-        """A job that has ended, before anything is known of its update."""
+    def of(cls, job: Job, round_number: int, upload_bytes: int) -> "Event":
+        """Note a job that has ended, before anything is known of its update."""
         status: Status = "late" if job.late else "lost" if job.lost else "accepted"
-        return cls(
-            round_number, job.client, job.started, job.finished, job.staleness, status, 0.0, upload * job.arrived
-        )
+        sent = upload_bytes if job.arrived else 0
+        return cls(round_number, job.client, job.started, job.finished, job.staleness, status, bytes_up=sent)
 
     @classmethod
     def unfinished(cls, clock: Clock) -> list["Event"]:
@@ -41,6 +40,19 @@ class Event:
             cls(clock.round, job.client, job.started, job.finished, clock.version - job.version, "unused")
             for job in sorted(clock.in_flight)
         ]
+
+
+@dataclass
+class GlobalModel:
+    """This is the server's model, and all that its next value depends on."""
+
+    weights: Weights
+    memory: Vector
+    """This is the mean of the clients' memories. It is empty unless the algorithm remembers."""
+    optimiser: dict[str, Vector] = field(default_factory=dict)
+    partial: Partial = field(default_factory=Partial)
+    """This holds the updates that have been accepted since the last step."""
+    recent_scores: list[Score] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -54,20 +66,21 @@ class Best:
 class State:
     model: GlobalModel
     versions: dict[int, Weights]
-    """The models that jobs in flight downloaded, and last the current one."""
+    """These are the models that jobs in flight downloaded, and last the current one."""
     clock: Clock = field(default_factory=Clock)
     buffered: dict[int, Event] = field(default_factory=dict)
-    """Accepted jobs whose step is still to come."""
-    trained_ahead: dict[int, Receipt] = field(default_factory=dict)
-    """In a checkpoint: the jobs in flight that have already been trained."""
+    """These jobs have been accepted, and their step is still to come."""
+    trained_ahead: dict[int, JobResult] = field(default_factory=dict)
+    """In a checkpoint, these are the jobs in flight that have already been trained."""
     record: Record = field(default_factory=dict)
     best: Best | None = None
     last_accepting_round: int = 0
     rejections: int = 0
-    """Updates rejected since the last accepted one."""
+    """This many updates have been rejected since the last accepted one."""
     log_sizes: dict[str, int] = field(default_factory=dict)
-    """How long the history and the events were, so that what a crash left past that can be cut."""
+    """The history and the events were this long, so that what a crash left past that can be cut."""
 
     @classmethod
     def first(cls, weights: Weights, remembers: bool) -> "State":
-        return cls(GlobalModel(weights, np.zeros(len(weights.parameters) * remembers, np.float32)), {0: weights})
+        memory = np.zeros(len(weights.parameters) if remembers else 0, np.float32)
+        return cls(GlobalModel(weights, memory), {0: weights})

@@ -1,4 +1,4 @@
-"""What comparisons and studies share: a file with a `base`, an output folder, a parent run, and a pool to fill."""
+"""Comparisons and studies share these: a file with a `base`, an output folder, a parent run, and a pool to fill."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -60,7 +61,7 @@ class CampaignFile(Section):
 
     @property
     def varied(self) -> list[str]:
-        """The keys that differ from run to run."""
+        """These keys differ from run to run."""
         return []
 
     @classmethod
@@ -68,33 +69,52 @@ class CampaignFile(Section):
         """Take the paths in some of the file's keys from `folder`."""
         return {**tree, "output": trees.absolute(str(tree["output"]), folder)} if tree.get("output") else tree
 
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """An output folder that began under other defaults keeps them."""
+        stored = stored_identity(Path(self.output))
+        return stored["defaults"] if stored else {}
+
     def settings(self, folder: str, *layers: Mapping[str, Any]) -> Settings:
-        """One run's settings. Paths in the layers are already absolute."""
-        return loading.load(self.base, *layers, {"output": Path(self.output, folder)})
+        """Give one run's settings. Paths in the layers are already absolute."""
+        return loading.load(self.defaults, self.base, *layers, {"output": Path(self.output, folder)})
+
+
+def stored_identity(output: Path) -> dict[str, Any] | None:
+    """Give what earlier calls noted in an output folder, if there were any."""
+    from fedray.storage import migrations
+    from fedray.storage.folder import RunFolder
+
+    return migrations.identity(RunFolder(output).read(IDENTITY)) if (output / IDENTITY).exists() else None
 
 
 def anchored_values(key: str, values: Any, folder: Path) -> tuple[str, Any]:
-    """A key written in full, and its list of values with any paths taken from `folder`."""
+    """Give a key written in full, and its list of values with any paths taken from `folder`."""
     if not isinstance(values, list):
         return key, values
-    key = trees.in_full(key) if all(isinstance(value, str) for value in values) else key
+    key = trees.expand_shorthand(key) if all(isinstance(value, str) for value in values) else key
     return key, [trees.anchor(key, value, folder) for value in values]
 
 
 def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
-    """The keys that one of the others would overwrite."""
+    """Give the keys that one of the others would overwrite."""
     return {key for key in keys if key in others or key.partition(".")[0] in others}
 
 
 class Campaign:
-    """The runs of one output folder."""
+    """A campaign is the runs of one output folder."""
 
     def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings]) -> None:
-        from fedray.federation.experiment import Experiment
+        from fedray.federation.experiment import fingerprints, prepare
         from fedray.runs.driver import placed
         from fedray.runs.session import POOL_KEYS
 
-        self.file, self.session, self.output, self.first = file, session, Path(file.output), placed(examples[0])
+        self.file = file
+        self.session = session
+        self.output = Path(file.output)
+        self.first = placed(examples[0])
+        self.backends: list[Backend] = []
+        """`start_pool` gives these."""
         for settings in examples:
             if settings.runtime.model_dump(include=POOL_KEYS) != self.first.runtime.model_dump(include=POOL_KEYS):
                 raise InputError(
@@ -103,7 +123,7 @@ class Campaign:
         self.fingerprints = []
         for settings in sorted(examples, key=lambda settings: settings.data.name):
             dataset = session.dataset(placed(settings).data)
-            self.fingerprints.append((settings, Experiment.prepare(settings, dataset).fingerprints(dataset)))
+            self.fingerprints.append((settings, fingerprints(*prepare(settings, dataset))))
 
     def start_pool(self, most_runs: int) -> None:
         if self.first.tracking.enabled:
@@ -113,35 +133,33 @@ class Campaign:
         )
 
     def refusals(self, examples: list[Settings]) -> Iterator[InputError | None]:
-        """For each run, what only the model can show: that it builds and fits, and that its deadline can be met."""
-        from fedray.federation.experiment import Experiment
+        """Say for each run what only the model can show: that it builds and fits, and that its deadline can be met."""
+        from fedray.federation.experiment import prepare
+        from fedray.federation.messages import Inspect
         from fedray.runs.driver import placed
 
-        layouts = {}
+        facts = {}
         for settings in examples:
-            dataset = self.session.dataset(placed(settings).data)
-            experiment, key = (
-                Experiment.prepare(settings, dataset),
-                repr((settings.model, settings.lora, settings.data)),
-            )
-            if key not in layouts:
-                layouts[key] = self.backends[0].inspect(experiment, dataset).layout
+            setup, store = prepare(settings, self.session.dataset(placed(settings).data))
+            key = repr((settings.model, settings.lora, settings.data))
+            if key not in facts:
+                facts[key] = self.backends[0].inspect(setup, store, Inspect()).facts
             try:
-                replace(experiment, layout=layouts[key]).timeline()
+                setup.with_model(facts[key]).timeline()
             except InputError as error:
                 yield error
             else:
                 yield None
 
     def check_identity(self, identity: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """Hold each named group of settings to what it was in earlier calls. Returns the old groups and the new."""
+        """Hold each named group of settings to what it was in earlier calls. Give the old groups and the new."""
         from fedray.storage.folder import check_vacant
 
-        path = self.output / IDENTITY
-        if not path.exists():
+        stored = stored_identity(self.output)
+        if stored is None:
             check_vacant(self.output)
             return identity
-        earlier = files.read_json(path)["groups"]
+        earlier = stored["groups"]
         for name in identity.keys() & earlier.keys():
             for key in sorted(identity[name].keys() | earlier[name].keys()):
                 if (then := earlier[name].get(key)) != (now := identity[name].get(key)):
@@ -162,7 +180,10 @@ class Campaign:
         entry = Entry(str(self.output), str(tracking.uri), tracking.experiment, self.output.name, params)
         post = self.session.mirror.post if tracking.enabled else lambda entry: None
         with claimed(self.output):
-            files.write_json(self.output / IDENTITY, {"format": FORMAT, "groups": self.check_identity(identity)})
+            groups = self.check_identity(identity)
+            files.write_json(
+                self.output / IDENTITY, {"format": FORMAT, "groups": groups, "defaults": self.file.defaults}
+            )
             post(entry)
             try:
                 yield
@@ -197,7 +218,7 @@ class Campaign:
             self.session.mirror.post(driver.mlflow_entry(settings, role, status))
 
     def taking(self, queue: deque[T]) -> Iterator[T]:
-        """Items for one of several threads, until there are none or the pool has been ended."""
+        """Give items to one of several threads, until there are none or the pool has been ended."""
         with contextlib.suppress(IndexError):
             while self.session.pool[1]:
                 yield queue.popleft()

@@ -1,6 +1,14 @@
-"""Accuracy and AUC as MedMNIST defines them, balanced accuracy, and the loss."""
+"""These are the metrics of classification. Accuracy and AUC are as MedMNIST defines them.
+
+Targets are a class for each example or, for multi-label data, a 0 or 1 for each class.
+A class that the examples lack is left out of the means over classes.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+
+from fedray.tasks.task import Metric
 
 METRICS = ("accuracy", "balanced_accuracy", "auc", "loss")
 
@@ -9,45 +17,88 @@ def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     return np.exp(_log_probabilities(logits, multi_label))
 
 
-def measure(logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
-    """Classes that the labels lack are left out of the means; with no class left, a metric is None."""
-    multi_label = labels.ndim == 2
-    logs = _log_probabilities(logits, multi_label)
-    if multi_label:
-        truth = labels.astype(bool)
-        accuracy = ((logits > 0) == truth).mean()
-        balanced = (recall(logits, labels) + recall(-logits, 1 - labels)) / 2
-        loss = -np.where(truth, logs, logs - logits).mean()
-    else:
-        truth = labels[:, None] == np.arange(logits.shape[1])
-        accuracy = (logits.argmax(axis=1) == labels).mean()
-        balanced = recall(logits, labels)
-        loss = -logs[truth].mean()
-    areas = np.array([_area(scores, positive) for scores, positive in zip(logs.T, truth.T)])
-    return dict(zip(METRICS, (float(accuracy), _mean(balanced), _mean(areas), float(loss))))
+class Mean(Metric):
+    """The statistic is a sum and a count."""
+
+    def result(self, statistic: np.ndarray) -> float:
+        total, count = statistic
+        return float(total / count)
 
 
-def recall(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each class, the share of its images that are found; NaN if it has none."""
-    classes = logits.shape[1]
-    if labels.ndim == 2:
-        found, total = ((logits > 0) & (labels > 0)).sum(axis=0), labels.sum(axis=0)
-    else:
-        found = np.bincount(labels[logits.argmax(axis=1) == labels], minlength=classes)
-        total = np.bincount(labels, minlength=classes)
-    return np.divide(found, total, out=np.full(classes, np.nan), where=total > 0)
+class Accuracy(Mean):
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        right = (outputs > 0) == targets if targets.ndim == 2 else outputs.argmax(axis=1) == targets
+        return np.array([right.sum(), right.size])
 
 
-def client_accuracies(recalls: np.ndarray, class_counts: np.ndarray) -> np.ndarray:
-    """Each class's recall, weighted by each client's class mix; NaN for a client with no tested class."""
-    counts = class_counts * ~np.isnan(recalls)
-    totals = counts.sum(axis=1)
-    return np.divide(counts @ np.nan_to_num(recalls), totals, out=np.full(len(counts), np.nan), where=totals > 0)
+class Loss(Mean):
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        logs = _log_probabilities(outputs, multi_label=targets.ndim == 2)
+        if targets.ndim == 2:
+            losses = -np.where(targets, logs, logs - outputs)
+        else:
+            losses = -logs[np.arange(len(targets)), targets]
+        return np.array([losses.sum(), losses.size])
 
 
-def worst_tenth(accuracies: np.ndarray) -> float | None:
-    known = np.sort(accuracies[~np.isnan(accuracies)])
-    return _mean(known[: -(-len(known) // 10)])
+class Hits(NamedTuple):
+    """Each class has `total` examples, of which the model finds `found`."""
+
+    found: np.ndarray
+    total: np.ndarray
+
+    @property
+    def rates(self) -> np.ndarray:
+        """A class with no examples gets NaN."""
+        return np.divide(self.found, self.total, out=np.full(len(self.total), np.nan), where=self.total > 0)
+
+
+class BalancedAccuracy(Metric):
+    """The statistic holds the `Hits` of each class's examples and, for multi-label data, of its counter-examples."""
+
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        if targets.ndim == 2:
+            present = targets > 0
+            positives = Hits(((outputs > 0) & present).sum(axis=0), present.sum(axis=0))
+            negatives = Hits(((outputs < 0) & ~present).sum(axis=0), (~present).sum(axis=0))
+            return np.array([positives, negatives])
+        classes = outputs.shape[1]
+        found = np.bincount(targets[outputs.argmax(axis=1) == targets], minlength=classes)
+        return np.array([Hits(found, np.bincount(targets, minlength=classes))])
+
+    def result(self, statistic: np.ndarray) -> float | None:
+        return mean_of_known(np.mean([Hits(*hits).rates for hits in statistic], axis=0))
+
+
+class Scored(NamedTuple):
+    """These are some examples' log-probabilities, as examples × classes, and their targets."""
+
+    scores: np.ndarray
+    targets: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: list["Scored"]) -> "Scored":
+        return cls(np.concatenate([part.scores for part in parts]), np.concatenate([part.targets for part in parts]))
+
+    def of_class(self, label: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give a class's scores on its own examples and, sorted, on all the others."""
+        positive = self.targets[:, label] > 0 if self.targets.ndim == 2 else self.targets == label
+        return self.scores[positive, label], np.sort(self.scores[~positive, label])
+
+
+class Auc(Metric):
+    """An exact AUC ranks all the scores together, so its statistic is a list of `Scored` and not a sum."""
+
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> list[Scored]:
+        return [Scored(_log_probabilities(outputs, multi_label=targets.ndim == 2), targets)]
+
+    def result(self, statistic: list[Scored]) -> float | None:
+        scored = Scored.joined(statistic)
+        return mean_of_known(np.array([_area(*scored.of_class(label)) for label in range(scored.scores.shape[1])]))
+
+
+def mean_of_known(values: np.ndarray) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values))
 
 
 def _log_probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
@@ -58,14 +109,9 @@ def _log_probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def _area(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive outscores a negative, with ties as a half."""
-    if positive.all() or not positive.any():
+def _area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """This is the chance that a positive outscores a negative, with ties as a half."""
+    if not len(positives) or not len(negatives):
         return np.nan
-    negatives, positives = np.sort(scores[~positive]), scores[positive]
     below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
     return float(below.mean() / (2 * len(negatives)))
-
-
-def _mean(values: np.ndarray) -> float | None:
-    return None if np.isnan(values).all() else float(np.nanmean(values))

@@ -1,4 +1,4 @@
-"""Who trains, when the server steps, and who is late."""
+"""A schedule says who trains, when the server steps, and who is late."""
 
 import math
 from abc import abstractmethod
@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from fedray.base.errors import InputError
-from fedray.base.parts import BadKey, Choice, Part, Share
+from fedray.base.parts import BadKey, Choice, Need, Part, Share
 from fedray.base.vectors import share_of
 from fedray.timing.timeline import Timeline, Turn
 
+_DISCOUNT_DEFAULTS: dict[str, dict[str, float]] = {"constant": {}, "polynomial": {"a": 0.5}, "hinge": {"a": 10, "b": 4}}
+
 
 class Schedule(Part):
-    """Works in synchronous rounds unless `play` is replaced. Override `choose`, `deadline` or `needed`."""
+    """A schedule works in synchronous rounds unless `play` is replaced. Override `choose`, `deadline` or `needed`."""
 
     asynchronous: ClassVar[bool] = False
 
@@ -34,8 +36,13 @@ class Schedule(Part):
         return 1.0
 
     def mixing_rate(self) -> float | None:
-        """Set if each arrival is mixed into the model at once, rather than averaged with others."""
+        """A schedule with a rate mixes each arrival into the model at once, rather than averaging it with others."""
         return None
+
+    def forbids(self) -> dict[Need, str]:
+        if not self.asynchronous:
+            return {}
+        return {Need.ROUNDS: f"{self.kind} has no such rounds. Use fedprox with it, or schedule.kind=quorum."}
 
     def check(self, timeline: Timeline) -> None:
         """Refuse a run in which nothing could ever arrive."""
@@ -49,25 +56,27 @@ class Schedule(Part):
             )
 
     def _cohort(self, timeline: Timeline) -> list[int]:
-        cohort, clients = list(self.choose(timeline)), range(len(timeline.durations))
-        if len(set(cohort)) < len(cohort) or not all(
-            client == int(client) and int(client) in clients for client in cohort
-        ):
+        cohort = list(self.choose(timeline))
+        clients = range(len(timeline.durations))
+        all_known = all(client == int(client) and int(client) in clients for client in cohort)
+        if len(set(cohort)) < len(cohort) or not all_known:
             raise InputError(
                 f"{self.kind} chose {cohort[:20]}. It must choose distinct clients from 0 to {clients[-1]}."
             )
         return [int(client) for client in cohort]
 
     def play(self, timeline: Timeline) -> Iterator[Turn]:
-        """One round."""
+        """Play one round."""
         cohort = self._cohort(timeline)
         deadline = timeline.after(self.deadline(timeline))
         for client in cohort:
             timeline.start(client)
-        ended, missing = [], self.needed(len(cohort))
+        ended = []
+        missing = self.needed(len(cohort))
         while missing and timeline.clock.in_flight and (job := timeline.next_ending(deadline)):
             ended.append(job)
-            missing -= job.arrived
+            if job.arrived:
+                missing -= 1
         yield timeline.turn(ended + timeline.cancel_rest(), step=True)
 
 
@@ -98,7 +107,7 @@ class Quorum(Schedule):
 
 
 class Asynchronous(Schedule):
-    """Keeps `clients_per_round` jobs in flight. A round is that many arrivals."""
+    """The server keeps `clients_per_round` jobs in flight. A round is that many arrivals."""
 
     asynchronous = True
     staleness: Literal["polynomial", "constant", "hinge"] = Field("polynomial", description="How age is discounted.")
@@ -109,7 +118,7 @@ class Asynchronous(Schedule):
     @classmethod
     def _fill_discount(cls, given: Any) -> Any:
         staleness = given.get("staleness", "polynomial")
-        used: dict[str, float] = {"constant": {}, "polynomial": {"a": 0.5}}.get(str(staleness), {"a": 10, "b": 4})  # type: ignore[assignment]
+        used = _DISCOUNT_DEFAULTS.get(str(staleness), _DISCOUNT_DEFAULTS["hinge"])
         for key in "ab":
             if key not in used and given.get(key) is not None:
                 raise BadKey(key, f"staleness {staleness} would ignore this key. Remove it, or choose hinge.")
@@ -148,6 +157,13 @@ class FedAsync(Asynchronous):
 
     def mixing_rate(self) -> float:
         return self.mixing
+
+    def forbids(self) -> dict[Need, str]:
+        reason = (
+            f"{self.kind} mixes models, and would ignore that section. "
+            "Use schedule.kind=fedbuff, or set schedule.mixing instead."
+        )
+        return super().forbids() | {Need.SERVER_STEP: reason}
 
 
 class FedBuff(Asynchronous):

@@ -1,1 +1,1 @@
-"""Everything that passes images through a model."""
+"""Examples pass through a model here: the `Trainer` base class, the plain trainer, and passes that only measure."""

@@ -1,4 +1,4 @@
-"""The order in which a stack of clients sees its data."""
+"""A stack of clients sees its data in this order. The plain trainer's stacks have one client."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,53 +12,65 @@ from fedray.training.settings import Local
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One step of the first `len(counts)` clients of a stack."""
+class StepRows:
+    """The first `len(counts)` clients of a stack take one step on these rows."""
 
     rows: np.ndarray
-    """Samples × clients. A short batch is padded with its own last row."""
+    """This is samples × clients. A short batch is padded with its own last row."""
     counts: list[int]
-    moves: np.ndarray | None
+    """Each client has this many real samples."""
+    augmentations: np.ndarray | None = None
+    """This is samples × clients × whatever was drawn for each."""
+
+    @classmethod
+    def of_one_client(cls, rows: np.ndarray) -> "StepRows":
+        return cls(rows[:, None], [len(rows)])
 
     def uneven_counts(self, device: torch.device) -> Tensor | None:
-        """None if there is no padding."""
+        """Give the counts, or None if there is no padding."""
         return torch.tensor(self.counts, device=device) if min(self.counts) < len(self.rows) else None
 
 
 def client_means(values: Tensor, counts: Tensor | None) -> Tensor:
-    """Of samples × clients, without the padding."""
+    """Average values that are samples × clients over each client's real samples."""
     if counts is None:
         return values.mean(0)
-    return (values * (torch.arange(len(values), device=values.device)[:, None] < counts)).sum(0) / counts
+    real = torch.arange(len(values), device=values.device)[:, None] < counts
+    return (values * real).sum(0) / counts
 
 
-def batches(shares: list[np.ndarray], rngs: list[np.random.Generator], local: Local, rank: int) -> Iterator[Batch]:
-    """Steps for clients that come in order of falling size.
+def steps(
+    client_rows: list[np.ndarray], rngs: list[np.random.Generator], local: Local, axes: int
+) -> Iterator[StepRows]:
+    """Give the steps of clients that come in order of falling size, whose images have this many axes.
 
-    Smaller clients join later in an epoch, so that all end together: then only its last step needs padding.
+    Smaller clients join later in an epoch, so that all end together. Then only its last step needs padding.
     """
-    own = [_epochs(rows, rng, local, rank) for rows, rng in zip(shares, rngs)]
+    epochs_by_client = [_epochs(rows, rng, local, axes) for rows, rng in zip(client_rows, rngs)]
     if local.steps:
-        stretches = iter([[list(itertools.islice(itertools.chain.from_iterable(e), local.steps)) for e in own]])
-    else:
-        stretches = ([next(epochs) for epochs in own] for _ in range(local.epochs or 1))
-    for stretch in stretches:
-        for left in range(len(stretch[0]), 0, -1):
-            parts = [client[-left] for client in stretch if len(client) >= left]
-            counts = [len(part) for part in parts]
-            longest = max(counts)
-            padded = [
-                part if len(part) == longest else part.take(range(longest), axis=0, mode="clip") for part in parts
-            ]
-            table = np.stack(padded, axis=1)
-            yield Batch(table[..., 0], counts, table[..., 1:] if table.shape[2] > 1 else None)
+        endless = map(itertools.chain.from_iterable, epochs_by_client)
+        yield from _aligned([list(itertools.islice(batches, local.steps)) for batches in endless])
+        return
+    for _ in range(local.epochs or 1):
+        yield from _aligned([next(epochs) for epochs in epochs_by_client])
 
 
-def _epochs(rows: np.ndarray, rng: np.random.Generator, local: Local, rank: int) -> Iterator[list[np.ndarray]]:
-    """For ever, one client's batches: each sample's row, followed by its augmentation if there is any."""
+def _aligned(batches_by_client: list[list[np.ndarray]]) -> Iterator[StepRows]:
+    for steps_left in range(len(batches_by_client[0]), 0, -1):
+        batches = [own[-steps_left] for own in batches_by_client if len(own) >= steps_left]
+        counts = [len(batch) for batch in batches]
+        longest = max(counts)
+        padded = [batch if len(batch) == longest else batch.take(range(longest), 0, mode="clip") for batch in batches]
+        table = np.stack(padded, axis=1)
+        yield StepRows(table[..., 0], counts, table[..., 1:] if table.shape[2] > 1 else None)
+
+
+def _epochs(rows: np.ndarray, rng: np.random.Generator, local: Local, axes: int) -> Iterator[list[np.ndarray]]:
+    """Give one client's epochs for ever. A batch has each sample's row, followed by any augmentation of it."""
     while True:
         table = rng.permutation(rows)[:, None]
         if local.flip or local.crop:
-            shifts = rng.integers(-local.crop, local.crop + 1, (len(rows), rank))
-            table = np.hstack([table, shifts, rng.integers(1 + local.flip, size=table.shape)])
+            shifts = rng.integers(-local.crop, local.crop + 1, (len(rows), axes))
+            mirrored = rng.integers(2 if local.flip else 1, size=table.shape)
+            table = np.hstack([table, shifts, mirrored])
         yield [table[start : start + local.batch_size] for start in range(0, len(rows), local.batch_size)]

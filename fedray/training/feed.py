@@ -1,58 +1,45 @@
-"""From rows of a split to batches on the device."""
+"""A feed turns rows of one split into batches on the device, in the form that the model takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedray.base.determinism import borrow
 from fedray.data.dataset import Split
-from fedray.models.building import Preprocessing
+from fedray.tasks.task import Batch, Task
+from fedray.training.batches import StepRows
 
 
-def resident(split: Split, device: torch.device) -> np.ndarray | Tensor:
-    """A split's store: on the GPU if it fits in a quarter of the free memory, else where it is."""
-    pixels = split.pixels
+def resident(examples: Split, device: torch.device) -> np.ndarray | Tensor:
+    """Put a split's values on the GPU if they fit in a quarter of its free memory. Else they stay where they are."""
+    pixels = examples.pixels
     fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4
     return borrow(pixels, device) if fits and pixels.dtype in (np.uint8, np.float32) else pixels
 
 
+@dataclass(frozen=True)
 class Feed:
-    def __init__(self, split: Split, pixels: np.ndarray | Tensor, preprocessing: Preprocessing, device: torch.device):
-        self.split, self.pixels, self.preprocessing, self.device = split, pixels, preprocessing, device
+    task: Task
+    examples: Split
+    values: np.ndarray | Tensor
+    preprocessing: Callable[[Tensor], Tensor]
+    device: torch.device
 
-    def images(self, rows: np.ndarray, moves: np.ndarray | None = None) -> Tensor:
-        """Samples × clients × channels × …, for rows that are samples × clients.
+    @property
+    def axes(self) -> int:
+        """An image has this many axes beside its channels."""
+        return self.values.ndim - 2
 
-        `moves` holds for each image a shift along every axis and, last, whether to mirror it.
-        """
-        places = self.split.rows[rows.ravel()]
-        if isinstance(self.pixels, Tensor):
-            pixels = self.pixels[borrow(places, self.device)]
-        else:
-            taken = self.pixels.take(places, axis=0)
-            pixels = torch.from_numpy(taken if taken.dtype == np.uint8 else taken.astype(np.float32)).to(self.device)
-        if moves is not None:
-            pixels = _move(pixels, borrow(moves.reshape(len(places), -1), self.device))
-        return self.preprocessing(self.split.scaled(pixels).movedim(-1, 1)).unflatten(0, rows.shape)
+    def batch(self, step: StepRows) -> Batch:
+        """Both tensors begin with the axes samples × clients."""
+        rows = step.rows.ravel()
+        augmentations = None if step.augmentations is None else step.augmentations.reshape(len(rows), -1)
+        inputs, targets = self.task.batch(self.examples, self.values, rows, augmentations, self.device)
+        return Batch(self.preprocessing(inputs).unflatten(0, step.rows.shape), targets.unflatten(0, step.rows.shape))
 
-    def labels(self, rows: np.ndarray) -> Tensor:
-        return borrow(self.split.labels[rows], self.device)
-
-    @staticmethod
-    def losses(logits: Tensor, labels: Tensor) -> Tensor:
-        """Each sample's loss, as samples × clients."""
-        if labels.dim() == logits.dim():
-            return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(2)
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view(labels.shape)
-
-
-def _move(pixels: Tensor, moves: Tensor) -> Tensor:
-    sides = pixels.shape[1:-1]
-    index = [torch.arange(len(pixels), device=pixels.device).view(-1, *(1,) * len(sides))]
-    for axis, side in enumerate(sides):
-        places = (torch.arange(side, device=pixels.device) + moves[:, axis, None]).clamp_(0, side - 1)
-        if axis == len(sides) - 1:
-            places = torch.where(moves[:, -1:] > 0, places.flip(1), places)
-        index.append(places.view(-1, *(side if other == axis else 1 for other in range(len(sides)))))
-    return pixels[tuple(index)]
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Give each sample's loss, as samples × clients."""
+        return self.task.losses(logits.flatten(0, 1), targets.flatten(0, 1)).view(logits.shape[:2])

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedray.base.parts import BadKey, Decay, Section, Share, one_of
+from fedray.base.parts import BadKey, Decay, Need, Section, Share, one_of
 
 
 class Local(Section):
@@ -22,7 +22,9 @@ class Local(Section):
     epochs: PositiveInt | None = Field(None, description="E, the passes over a client's data; 1 unless `steps` is set.")
     steps: PositiveInt | None = Field(None, description="A fixed number of steps instead of epochs.")
     batch_size: PositiveInt = Field(32, description="Samples in a step. The last batch of an epoch may be short.")
-    lr: PositiveFloat = Field(0.05, description="The learning rate; with adamw try 0.001.")
+    lr: PositiveFloat = Field(
+        0.05, description="The learning rate. 0.001 with adamw. A tenth of each for a pretrained model without lora."
+    )
     optimizer: Literal["sgd", "adamw"] = Field("sgd", description="It starts afresh in every job.")
     momentum: Decay = Field(0.0, description="SGD's momentum.")
     weight_decay: NonNegativeFloat = Field(0.0, description="Added to SGD's gradient; decoupled under adamw.")
@@ -43,6 +45,17 @@ class Local(Section):
             raise BadKey("momentum", "adamw would ignore this key. Remove it, or choose optimizer sgd.")
         return self
 
+    def forbids(self) -> dict[Need, str]:
+        if self.optimizer == "sgd":
+            return {}
+        return {Need.SGD: "under local.optimizer adamw it is not. Use sgd with local.momentum, or adamw with fedprox."}
+
+    def default_rate(self, fine_tuning: bool) -> float:
+        """All the weights of a pretrained model move in smaller steps, or it forgets what it has learnt."""
+        if self.optimizer == "adamw":
+            return 1e-4 if fine_tuning else 1e-3
+        return 0.005 if fine_tuning else 0.05
+
     def rate(self, round_number: int, rounds: int) -> float:
         done = round_number - 1
         cosine = (1 + math.cos(math.pi * done / rounds)) / 2 if self.lr_schedule == "cosine" else 1
@@ -53,7 +66,8 @@ class Local(Section):
 
     def effective_steps(self, size: int) -> float:
         """The steps of a job, each counted by how far momentum carries it."""
-        steps, rho = self.step_count(size), self.momentum
+        steps = self.step_count(size)
+        rho = self.momentum
         return (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
 
     def samples(self, sizes: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The rule for convolutions: the first of several forms that suits the layer, or else PyTorch's own with groups."""
+"""A convolution takes the first of several forms that suits it, or else PyTorch's own with a group for each client."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,16 @@ from torch import Tensor
 
 from fedray.accel import kernels
 from fedray.accel.folding import gpu_forms
-from fedray.accel.folding.mode import Folding, each_axis, is_frozen
+from fedray.accel.folding.mode import Folding, is_frozen
 from fedray.accel.folding.products import MIN_WEIGHTS, Matrices, Product, ProductPlan, TapProducts, plan_convolution
 from fedray.accel.kernels import taps, winograd
 from fedray.accel.kernels.convolution import ThinConvolution, geometry
-from fedray.base.errors import RunError
+from fedray.accel.unsupported import Unsupported
+from fedray.training.departures import each_axis
 
 
 class Layer(NamedTuple):
-    """A call's arguments, with a number for each axis."""
+    """These are a convolution's arguments, with a number for each axis."""
 
     x: Tensor
     weight: Tensor
@@ -36,7 +37,7 @@ class Layer(NamedTuple):
         dilation: Any = 1,
         groups: int = 1,
     ) -> "Layer | None":
-        """None for a call that no form takes."""
+        """Give None for a call that no form takes."""
         if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
             return None
         return cls(input, weight, bias, each_axis(stride, input), each_axis(padding, input), each_axis(dilation, input))
@@ -51,7 +52,7 @@ class Layer(NamedTuple):
 
 
 def convolution(
-    fold: Folding,
+    folding: Folding,
     func: Callable,
     input: Tensor,
     weight: Tensor,
@@ -61,41 +62,46 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    layer, leaf = Layer.of(input, weight, bias, stride, padding, dilation, groups), fold.leaves.get(id(weight))
-    compiled = fold.compiled and kernels.suit(input, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
-    if leaf and leaf.slot.window:  # Only its live taps are there.
+    layer = Layer.of(input, weight, bias, stride, padding, dilation, groups)
+    leaf = folding.leaves.get(id(weight))
+    compiled = kernels.can_run(input, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
+    if leaf and leaf.deferred:
+        raise Unsupported(f"it uses {leaf.slot.name} in more than one way")
+    if leaf and leaf.slot.window:  # The leaf holds only the taps that meet a pixel.
         plan = layer and layer.plan(leaf.slot.shape)
         if not layer or not plan or plan.window != leaf.slot.window:
-            raise RunError(f"{leaf.slot.name} got an image of another size than in the first batch. Use one size.")
-        out = _by_taps(fold, layer) if compiled else None
+            raise Unsupported(f"{leaf.slot.name} gets images of more than one size")
+        out = _by_taps(folding, layer) if compiled else None
         return Product.apply(input, weight, bias, leaf.matrices(), plan) if out is None else out
     for form in (_frozen, _winograd, _by_taps, _thin) if compiled else (_frozen, _on_gpu):
-        if layer and (out := form(fold, layer)) is not None:
+        if layer and (out := form(folding, layer)) is not None:
             return out
-    return func(input, weight, bias, stride, padding, dilation, groups * fold.clients)
+    return func(input, weight, bias, stride, padding, dilation, groups * folding.clients)
 
 
-def _frozen(fold: Folding, layer: Layer) -> Tensor | None:
+def _frozen(folding: Folding, layer: Layer) -> Tensor | None:
     x, weight, bias, *_ = layer
     plan = layer.plan(weight.shape) if is_frozen(weight, x) else None
     if plan is None or plan.window is None:
         return None
-    key, (top, bottom, left, right) = (id(weight), plan.window), plan.window
-    if key not in fold.frozen:
-        fold.frozen[key] = weight[..., top:bottom, left:right].movedim(1, -1).reshape(1, len(weight), -1)
-    return Product.apply(x, weight, bias, Matrices(fold.frozen[key]), plan)
+    key = (id(weight), plan.window)
+    if key not in folding.frozen_taps:
+        top, bottom, left, right = plan.window
+        folding.frozen_taps[key] = weight[..., top:bottom, left:right].movedim(1, -1).reshape(1, len(weight), -1)
+    return Product.apply(x, weight, bias, Matrices(folding.frozen_taps[key]), plan)
 
 
-def _winograd(fold: Folding, layer: Layer) -> Tensor | None:
+def _winograd(folding: Folding, layer: Layer) -> Tensor | None:
     x, weight, bias, stride, padding, _ = layer
-    if layer.usual and stride == (1, 1) and winograd.pays(x.shape, weight.shape, fold.clients, padding):
-        return winograd.Winograd.apply(x, weight, bias, fold.clients, padding, fold.counts_of(x))
+    if layer.usual and stride == (1, 1) and winograd.is_faster(x.shape, weight.shape, folding.clients, padding):
+        return winograd.Winograd.apply(x, weight, bias, folding.clients, padding, folding.counts)
     return None
 
 
-def _by_taps(fold: Folding, layer: Layer) -> Tensor | None:
-    (x, weight, bias, stride, padding, _), leaf = layer, fold.leaves.get(id(layer.weight))
-    if not (leaf and leaf.slot.channels_last and layer.usual and x.shape[1] == fold.clients * leaf.slot.shape[1]):
+def _by_taps(folding: Folding, layer: Layer) -> Tensor | None:
+    x, weight, bias, stride, padding, _ = layer
+    leaf = folding.leaves.get(id(weight))
+    if not (leaf and leaf.slot.channels_last and layer.usual and x.shape[1] == folding.clients * leaf.slot.shape[1]):
         return None
     if math.prod(leaf.slot.shape) < MIN_WEIGHTS or x.shape[2:].numel() > taps.MOST_PIXELS:
         return None
@@ -103,17 +109,17 @@ def _by_taps(fold: Folding, layer: Layer) -> Tensor | None:
     return TapProducts.apply(x, weight, bias, leaf.matrices(), places) if places.valid else None
 
 
-def _thin(fold: Folding, layer: Layer) -> Tensor | None:
+def _thin(folding: Folding, layer: Layer) -> Tensor | None:
     x, weight, bias, *steps = layer
-    if weight.numel() >= MIN_WEIGHTS * fold.clients:
+    if weight.numel() >= MIN_WEIGHTS * folding.clients:
         return None
-    places = geometry(x.shape, weight.shape, bias is not None, fold.clients, *steps)
-    return fold.lazy_output(ThinConvolution(x, weight, bias, places)) if places.valid else None
+    places = geometry(x.shape, weight.shape, bias is not None, folding.clients, *steps)
+    return folding.lazily(ThinConvolution(x, weight, bias, places)) if places.valid else None
 
 
-def _on_gpu(fold: Folding, layer: Layer) -> Tensor | None:
+def _on_gpu(folding: Folding, layer: Layer) -> Tensor | None:
     x, weight, bias, stride, padding, _ = layer
     patches = x.numel() * weight.shape[2:].numel() // math.prod(stride)
-    if x.is_cuda and fold.clients > 1 and layer.usual and patches <= gpu_forms.MOST_PATCH_ENTRIES:
-        return gpu_forms.convolution(x, weight, bias, fold.clients, stride, padding)
+    if x.is_cuda and folding.clients > 1 and layer.usual and patches <= gpu_forms.MOST_PATCH_ENTRIES:
+        return gpu_forms.convolution(x, weight, bias, folding.clients, stride, padding)
     return None

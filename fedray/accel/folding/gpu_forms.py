@@ -1,7 +1,5 @@
 """On a GPU these layers replace PyTorch's own, which are slow on a stack or give other bits from run to run."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,16 +28,3 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, clients: int, st
     if bias is not None:
         out = out + bias.to(out.dtype)
     return out.movedim(-1, 1)
-
-
-def max_pool3d(x: Tensor, sizes: Sequence[Sequence[int]], ceil_mode: bool) -> Tensor:
-    """Max-pool within each slice of a volume, and then across the slices.
-
-    PyTorch's own function adds the gradients of overlapping windows in no fixed order. `sizes` holds the window, the
-    stride, the padding and the dilation, each for all three axes.
-    """
-    window, stride, padding, dilation = map(tuple, sizes)
-    slices = functional.max_pool2d(x.flatten(1, 2), window[1:], stride[1:], padding[1:], dilation[1:], ceil_mode)
-    by_depth = slices.reshape(*x.shape[:3], -1)
-    out = functional.max_pool2d(by_depth, (window[0], 1), (stride[0], 1), (padding[0], 0), (dilation[0], 1), ceil_mode)
-    return out.unflatten(3, slices.shape[2:])

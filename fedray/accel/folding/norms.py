@@ -1,4 +1,4 @@
-"""The rules for normalisation layers, which must see each client's channels and real samples alone."""
+"""Normalisation layers must see each client's channels and real samples alone."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fedray.accel.folding.mode import Folding
-from fedray.accel.kernels.fused_layers import FusedLayers
+from fedray.accel.kernels.fused_layers import FusedLayers, can_fuse
 from fedray.accel.kernels.normalisation import Running, Statistics, by_channel, by_sample
 
 
 def group_norm(
-    fold: Folding,
+    folding: Folding,
     func: Callable,
     input: Tensor,
     num_groups: int,
@@ -20,18 +20,17 @@ def group_norm(
     bias: Any = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    groups = num_groups * fold.clients
-    if fold.can_fuse(input, weight, bias) and input.shape[1] % groups == 0:
-        source, table = fold.planes(input), by_sample(*input.shape[:2], groups)
-        return fold.lazy_output(FusedLayers(source, Statistics(source, None, weight, bias, table, eps, Running())))
-    fold.pay()
-    if input.dim() == 2 and fold.clients > 1:
-        return func(input.reshape(fold.samples, -1), groups, weight, bias, eps).view_as(input)
+    groups = num_groups * folding.clients
+    if can_fuse(input, weight, bias) and input.shape[1] % groups == 0:
+        source = folding.planes(input)
+        statistics = Statistics(source, None, weight, bias, by_sample(*input.shape[:2], groups), eps, Running())
+        return folding.lazily(FusedLayers(source, statistics))
+    folding.materialise()
     return func(input, groups, weight, bias, eps)
 
 
 def layer_norm(
-    fold: Folding,
+    folding: Folding,
     func: Callable,
     input: Tensor,
     normalized_shape: Any,
@@ -39,15 +38,18 @@ def layer_norm(
     bias: Any = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    if fold.clients == 1:
+    if folding.clients == 1:
         return func(input, normalized_shape, weight, bias, eps)
-    out = func(input.reshape(-1, fold.clients, *normalized_shape), normalized_shape, eps=eps)
-    out = out if weight is None else out * weight.view(out.shape[1:])
-    return (out if bias is None else out + bias.view(out.shape[1:])).reshape(input.shape)
+    out = func(input.reshape(-1, folding.clients, *normalized_shape), normalized_shape, eps=eps)
+    if weight is not None:
+        out = out * weight.view(out.shape[1:])
+    if bias is not None:
+        out = out + bias.view(out.shape[1:])
+    return out.reshape(input.shape)
 
 
 def batch_norm(
-    fold: Folding,
+    folding: Folding,
     func: Callable,
     input: Tensor,
     running_mean: Tensor | None,
@@ -58,31 +60,27 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """In a batch of one sample, the running statistics are used and left alone."""
-    longest, momentum = fold.samples, momentum if fold.keep_statistics else 0.0
-    if len(input) == longest and fold.can_fuse(input, weight, bias, running_mean, running_var):
+    """As in the plain trainer, a client with one row uses the running statistics and leaves them alone."""
+    departures = folding.departures
+    counts = folding.counts if training else None
+    momentum = momentum if departures.records_statistics else 0.0
+    if counts is not None:
+        departures.uncount(running_mean, counts.eq(1).long())
+    if can_fuse(input, weight, bias, running_mean, running_var):
         assert weight is not None and bias is not None
-        source, table = fold.planes(input), by_channel(*input.shape[:2])
+        if training and len(input) == 1:
+            departures.uncount(running_mean, 1)
+        source = folding.planes(input)
         running = Running(running_mean, running_var, momentum, not training)
-        return fold.lazy_output(FusedLayers(source, Statistics(source, fold.counts, weight, bias, table, eps, running)))
-    fold.pay()
-    x = input.reshape(longest, -1) if input.dim() == 2 and fold.clients > 1 else input
-    if x.is_cpu and x.shape[2:].numel() == 1:
-        # An image of one pixel has two sets of strides, and backward is ten times slower if its errors have the other.
-        x = x.flatten(1)
-    if not training or fold.counts is None:
-        out = func(
-            x,
-            running_mean,
-            running_var,
-            weight,
-            bias,
-            training and (longest > 1 or running_mean is None),
-            momentum,
-            eps,
-        )
+        statistics = Statistics(source, folding.counts, weight, bias, by_channel(*input.shape[:2]), eps, running)
+        return folding.lazily(FusedLayers(source, statistics))
+    folding.materialise()
+    # An image of one pixel has two sets of strides, and backward is ten times slower if its gradient has the other.
+    x = input.flatten(1) if input.is_cpu and input.shape[2:].numel() == 1 else input
+    if counts is None:
+        out = departures.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     else:
-        out = _ragged_batch_norm(x.float(), fold.counts, running_mean, running_var, weight, bias, momentum, eps)
+        out = _ragged_batch_norm(x.float(), counts, running_mean, running_var, weight, bias, momentum, eps)
     return out if x is input else out.view(input.shape)
 
 
@@ -96,7 +94,7 @@ def _ragged_batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """BatchNorm that sees only each client's real samples."""
+    """This BatchNorm sees only each client's real samples."""
     samples = counts[:, None].expand(-1, x.shape[1] // len(counts)).flatten()
     values = samples * x[0, 0].numel()
     real = (torch.arange(len(x), device=x.device)[:, None] < samples) / values

@@ -109,7 +109,7 @@ def plan_convolution(
 
 def accumulate(out: Tensor, left: Tensor, right: Tensor, adding: bool = True) -> None:
     """Add `left @ right` to `out`, or overwrite `out` unless `adding`. Each is a stack of matrices."""
-    if kernels.suit(out, left, right):
+    if kernels.can_run(out, left, right):
         add_product(out, left, right, adding)
     else:
         out.baddbmm_(left, right, beta=1 if adding else 0)
@@ -139,7 +139,12 @@ class Gradient:
         for plan, inputs, grad_output in self.factors:
             scaled = grad_output if scale is None else grad_output * scale
             # The kernel can add `also` in the same pass over the weights, unless all clients share one input.
-            if also is not None and plan is LINEAR and inputs.stride(0) and kernels.suit(target, inputs, scaled, also):
+            if (
+                also is not None
+                and plan is LINEAR
+                and inputs.stride(0)
+                and kernels.can_run(target, inputs, scaled, also)
+            ):
                 shape = (len(target), scaled.shape[-1], -1)
                 add_product(target.view(shape), scaled[0].mT, inputs, True, also.view(shape))
                 also = None
@@ -264,7 +269,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kernels.first_order()
+        kernels.refuse_second_derivative()
         matrices, plan, (clients, samples, features), x_shape = ctx.state
         grad_output = images.channels_last(grads[0]) if plan.size else grads[0].contiguous()
         by_pixel = _by_pixel(grad_output, samples, clients, matrices.values.shape[1])
@@ -304,7 +309,7 @@ class TapProducts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kernels.first_order()
+        kernels.refuse_second_derivative()
         matrices, taps = ctx.state
         grad_output = images.channels_last(grads[0])
         matrices.gradient.factors.append((taps, ctx.saved_tensors[0], grad_output))

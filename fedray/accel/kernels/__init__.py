@@ -29,13 +29,13 @@ def addresses(args: tuple) -> list:
     return [0 if arg is None else arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
 
 
-def first_order() -> None:
+def refuse_second_derivative() -> None:
     """Raise if autograd is recording this backward pass for a second derivative. It cannot see into a kernel."""
     if torch.is_grad_enabled():
         raise RuntimeError("This layer has no second derivative.")
 
 
-def suit(*tensors: Tensor | None) -> bool:
+def can_run(*tensors: Tensor | None) -> bool:
     """Return whether the kernels can run on these tensors, which takes float32 and one thread of an x86 processor.
 
     The kernels check nothing themselves, so a caller must ask before each call.

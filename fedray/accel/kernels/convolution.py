@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.accel.kernels import first_order, images
+from fedray.accel.kernels import images, refuse_second_derivative
 from fedray.accel.kernels.matrices import copy_rows, multiply
 from fedray.accel.kernels.pooled_backward import backward_through_argmax, chunks_of_patch
 from fedray.accel.kernels.tables import Grid, Rows, line, offsets
@@ -224,7 +224,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        first_order()
+        refuse_second_derivative()
         convolution = ctx.convolution
         ctx.convolution = None  # The graph may outlive its backward pass, and must not keep the copies alive.
         return *convolution.gradients(images.channels_last(grads[0]), ctx.needs_input_grad), None

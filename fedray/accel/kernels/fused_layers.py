@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.accel.kernels import first_order, images, suit
+from fedray.accel.kernels import can_run, images, refuse_second_derivative
 from fedray.accel.kernels.compiling import inlined, kernel
 from fedray.accel.kernels.convolution import ThinConvolution
 from fedray.accel.kernels.normalisation import CENTRE, COEFFICIENTS, GAIN, SHIFT, SLOPE, Statistics
@@ -46,7 +46,7 @@ def can_fuse(x: Tensor, *per_channel: Tensor | None) -> bool:
         all(tensor is not None and tensor.shape == x.shape[1:2] and tensor.is_contiguous() for tensor in per_channel)
         and x.dim() > 3
         and x.shape[2:].numel() >= _LEAST_PIXELS
-        and suit(x, *per_channel)
+        and can_run(x, *per_channel)
     )
 
 
@@ -148,7 +148,7 @@ class _FusedLayers(torch.autograd.Function):
         ctx.state = None  # The graph may outlive its backward pass, and must not keep these tensors alive.
         if grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        first_order()
+        refuse_second_derivative()
         source = layers.source
         pooling = layers.pooling
         grad_output = images.channels_last(grads[0])
@@ -191,7 +191,7 @@ class _PooledConvolution(torch.autograd.Function):
         ctx.state = None
         if grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        first_order()
+        refuse_second_derivative()
         grad_output = images.channels_last(grads[0])
         gradients = convolution.pooled_gradients(grad_output, saved["argmax"], window, ctx.needs_input_grad[4:])
         return None, None, None, None, *gradients

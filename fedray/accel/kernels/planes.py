@@ -97,7 +97,7 @@ class Recomputed:
         self._by_output(self.weights).copy_(convolution.matrix.view(geometry.planes, geometry.channels, -1))
 
     @staticmethod
-    def pays(convolution: ThinConvolution) -> bool:
+    def is_faster(convolution: ThinConvolution) -> bool:
         """Return whether a convolution's output can be recomputed, and whether that is quicker than storing it."""
         geometry = _plane_geometry(convolution.geometry)
         return (

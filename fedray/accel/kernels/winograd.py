@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedray.accel.kernels import first_order, images, tiles
+from fedray.accel.kernels import images, refuse_second_derivative, tiles
 from fedray.accel.kernels.compiling import inlined, kernel, not_inlined
 from fedray.accel.kernels.panels import BLOCK_ROWS, Matrix, Panels, Sizes, Writing, multiply_panels
 from fedray.accel.kernels.simd import (
@@ -39,7 +39,7 @@ _LEAST_CHANNELS = 12
 _LEAST_OUTPUT_SIDE = 6
 
 
-def pays(shape: tuple, weight: tuple, clients: int, padding: tuple) -> bool:
+def is_faster(shape: tuple, weight: tuple, clients: int, padding: tuple) -> bool:
     """Return whether Winograd's method can run this convolution, and is the quicker way to."""
     outputs = weight[0] // clients
     channels = weight[1]
@@ -111,7 +111,7 @@ class Winograd(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        first_order()
+        refuse_second_derivative()
         x, weight = ctx.saved_tensors
         counts, geometry = ctx.state
         needs_grad = ctx.needs_input_grad

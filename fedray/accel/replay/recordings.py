@@ -1,81 +1,117 @@
-"""Steps that keep recurring are recorded, and then repeated without Python: as a CUDA graph, or from a tape.
+"""A recording is a CUDA graph, or a tape of CPU operations.
 
-Only models that have passed `rehearsal` come here. For them a replay gives the same bytes as the step itself, so it
-does not matter which steps an actor has seen before.
+A replay gives the same bytes as the step itself, so it does not matter which steps an actor has seen before.
 """
 
 import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 
-from fedray.accel.replay.side_effects import is_steady
+from fedray.accel.replay.side_effects import runs_pure_python
 from fedray.accel.replay.tape import Scratch, Tape
 from fedray.accel.stack import Stack
 
-_SIGHTINGS, _MOST_RECORDINGS = 6, 96
+STEPS_BEFORE_RECORDING = 5
+"""The last of these steps is watched for what a recording would miss."""
+_MOST_RECORDINGS = 96
 Action = Callable[[], None]
 
 
-class Replays:
-    def __init__(self, stack: Stack) -> None:
-        self.stack, self.sightings = stack, Counter[Hashable]()
-        self.recordings: dict[Hashable, tuple[tuple, Action]] = {}
-        self.room = _MOST_RECORDINGS
-        """How many more may be made. None are after one has failed."""
-        # Steps never overlap, so all recordings share their scratch memory.
-        self.memory = torch.cuda.graph_pool_handle() if stack.network.device.type == "cuda" else Scratch()
+class _Recording(NamedTuple):
+    inputs: tuple
+    """A replay reads its batch from these tensors."""
+    play: Action
 
-    def for_another_run(self) -> "Replays":
+
+class Recordings:
+    def __init__(self, stack: Stack, steps_before_recording: int) -> None:
+        self.stack = stack
+        self.steps_before_recording = steps_before_recording
+        self.on_gpu = stack.network.device.type == "cuda"
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.sightings = Counter[Hashable]()
+        self.watched: set[Hashable] = set()
+        self.recordings_left = _MOST_RECORDINGS
+        """Once a step has proved unfit for recording, no more are tried."""
+        self.memory = self._new_memory()
+        self.state_walks = stack.network.walks
+
+    def _new_memory(self) -> Scratch | tuple:
+        """Steps never overlap, so all recordings share their scratch memory."""
+        return torch.cuda.graph_pool_handle() if self.on_gpu else Scratch()
+
+    def begin_run(self) -> None:
         """Each run may make its own recordings, and finds the earlier ones unless there are too many."""
         self.sightings.clear()
-        self.room = _MOST_RECORDINGS
-        return self if 0 < len(self.recordings) < _MOST_RECORDINGS else Replays(self.stack)
+        self.watched.clear()
+        self.recordings_left = _MOST_RECORDINGS
+        if not 0 < len(self.recordings) < _MOST_RECORDINGS:
+            self._forget()
+
+    def _forget(self) -> None:
+        self.recordings.clear()
+        self.watched.clear()
+        self.memory = self._new_memory()
 
     def run(self, key: Hashable, clients: int, step: Callable[..., None], inputs: tuple) -> None:
-        """Steps with one key must run the same operations on the same memory. A recording keeps the inputs."""
-        if key in self.recordings:
-            held, play = self.recordings[key]
-            for old, new in zip(held, inputs):
-                if old is not None:
-                    old.copy_(new)
-            return play()
-        if self.room:
-            self.sightings[key] += 1
-        if not self.room or self.sightings[key] < _SIGHTINGS - 1:
-            return step(*inputs)
-        self.stack.activate(clients)
+        """Steps with one key must run the same operations on the same memory."""
+        if self.state_walks != self.stack.network.walks:  # Someone has changed what the model's Python reads.
+            self.state_walks = self.stack.network.walks
+            self._forget()
+        if recording := self.recordings.get(key):
+            for held, new in zip(recording.inputs, inputs):
+                if held is not None:
+                    held.copy_(new)
+            recording.play()
+            return
         action = functools.partial(step, *inputs)
-        if self.sightings[key] < _SIGHTINGS:
-            self.room *= self._watch(action)
-        elif recorded := self._record(action):
-            self.recordings[key], self.room = (inputs, recorded), self.room - 1
-        else:
-            self.room = 0
-        return None
+        if self.recordings_left:
+            self.sightings[key] += 1
+        if not self.recordings_left or self.sightings[key] < self.steps_before_recording:
+            action()
+            return
+        self.stack.bind(clients)
+        if key not in self.watched:
+            fit = self._watch(action)
+            self.watched.add(key)
+        elif fit := self._record(key, action, inputs):
+            self.recordings_left -= 1
+        if not fit:
+            self.recordings_left = 0
 
     def _watch(self, step: Action) -> bool:
-        """Take the step. A model may do on a real batch what it did not in rehearsal, or draw on the CPU for a GPU."""
-        drawn, steady = torch.get_rng_state(), is_steady(self.stack.network.module, step)
-        return steady and (isinstance(self.memory, Scratch) or drawn.equal(torch.get_rng_state()))
+        """Take the step, and say whether its Python would do the same again. A graph cannot draw on the CPU."""
+        drawn = torch.get_rng_state()
+        if not self.stack.network.state.outside.has_own_code:
+            step()
+        elif not runs_pure_python(step):
+            return False
+        return not self.on_gpu or drawn.equal(torch.get_rng_state())
 
-    def _record(self, step: Action) -> Action | None:
-        """Take the step. Returns what takes it again, if anything can."""
+    def _record(self, key: Hashable, step: Action, inputs: tuple) -> bool:
+        """Take the step, and say whether it could be recorded."""
         if isinstance(self.memory, Scratch):
             with Tape(self.memory) as tape:
                 step()
-            return tape.play if tape.whole else None
-        graph = _capture(step, self.memory)
-        self.stack.activate(self.stack.active)  # Autograd ties a leaf to the stream that first used it.
-        (graph.replay if graph else step)()
-        return graph.replay if graph else None
+            play = tape.play if tape.replayable else None
+        else:
+            graph = _capture(step, self.memory)
+            self.stack.bind(inputs[0].shape[1])  # Autograd ties a leaf to the stream that first used it.
+            play = graph.replay if graph else None
+            (play or step)()
+        if play:
+            self.recordings[key] = _Recording(inputs, play)
+        return play is not None
 
 
 def _capture(step: Action, memory: tuple) -> torch.cuda.CUDAGraph | None:
-    """Runs nothing. None if the step waits for the GPU, which is made to raise before it can spoil the capture."""
-    graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+    """This runs nothing. It gives None if the step waits for the GPU, which raises before it can spoil the capture."""
+    graph = torch.cuda.CUDAGraph()
+    debug_mode = torch.cuda.get_sync_debug_mode()
     with torch.cuda.stream(_side_stream()), warnings.catch_warnings(action="ignore"):
         graph.capture_begin(memory)  # type: ignore[arg-type]
         try:
@@ -84,7 +120,7 @@ def _capture(step: Action, memory: tuple) -> torch.cuda.CUDAGraph | None:
         except RuntimeError:
             return None
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.set_sync_debug_mode(debug_mode)
             graph.capture_end()
     return graph
 

@@ -1,63 +1,60 @@
-"""Watching a pass for what a recording of its tensor operations would miss."""
+"""A model whose Python reads the clock, a file or the environment must run at every step, so it is never recorded."""
 
-import contextlib
-import inspect
-import io
-import random
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
-import cloudpickle
-import numpy as np
-from torch import Tensor, nn
+from fedray.accel.folding.mode import Folding
+from fedray.accel.stack import Stack
 
-_READERS = ("numpy", "tolist", "__dlpack__")
-"""These hand a tensor's values to Python without an operation."""
-_GLOBAL_STATE = (np.random.Generator, np.random.RandomState, random.Random, int, float)
-
-
-def is_steady(module: nn.Module, action: Callable[[], None]) -> bool:
-    """Run an action. True if it read no tensor in Python, and changed no Python state that the model can reach."""
-    before, seen = _State(module), []
-
-    def watched(name: str) -> Callable:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # A copy that does not block would be replayed on a GPU from memory that has long been freed.
-            seen.append(name in _READERS or kwargs.get("non_blocking"))
-            return method(*args, **kwargs)
-
-        method = getattr(Tensor, name)
-        return call
-
-    # A `TorchFunctionMode` would be off during the backward pass.
-    with contextlib.ExitStack() as undo:
-        for name in (*_READERS, "to", "cuda"):
-            undo.enter_context(patch.object(Tensor, name, watched(name)))
-        action()
-    return not any(seen) and before.text is not None and before.text == _State(module).text
+_PURE_STANDARD_MODULES = {
+    *("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "numbers"),
+    *("collections", "_collections", "_collections_abc", "abc", "_abc", "typing", "_typing", "enum", "types"),
+    *("contextlib", "dataclasses", "warnings", "_warnings", "weakref", "_weakrefset", "importlib", "re"),
+}
+_PURE_EXTENSIONS = {"torch", "numpy"}
+_IMPURE_NAMES = {"print", "input", "eval", "exec", "globals", "vars", "id", "fromfile", "manual_seed", "set_state"}
 
 
-class _State(cloudpickle.Pickler):
-    """A module's attributes, the global generators, and the generators and numbers in its layers' own files.
+def runs_pure_python(step: Callable[[], None]) -> bool:
+    """Take a step, and say whether all that the model's Python called is known to depend on its arguments alone."""
+    profile = _Profile()
+    before = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        step()
+    finally:
+        sys.setprofile(before)
+    return profile.pure
 
-    A tensor counts by its identity alone. The text is None if the rest cannot be told.
-    """
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(file := io.BytesIO())
-        self.tensors: list[Tensor] = []
-        kinds = dict.fromkeys(kind for layer in module.modules() for kind in type(layer).__mro__[:-2])
-        methods = (method for kind in kinds for method in vars(kind).values() if inspect.isfunction(method))
-        files = {id(method.__globals__): method.__globals__ for method in methods}.values()
-        values = [value for names in files for value in names.values() if isinstance(value, _GLOBAL_STATE)]
-        self.text: bytes | None = None
-        with contextlib.suppress(Exception):
-            self.dump((module, random.getstate(), np.random.get_state(), values))
-            self.text = file.getvalue()
+class _Profile:
+    """Calls count while the model runs, but not while the mode handles a call of PyTorch for it."""
 
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Tensor):
-            return None
-        self.tensors.append(value)  # While it lives, no other tensor can take its identity.
-        return id(value)
+    def __init__(self) -> None:
+        self.pure = True
+        self.in_model = False
+        self.depth_in_mode = 0
+
+    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+        if frame.f_code is Stack.run_module.__code__:
+            self.in_model = event != "return"
+        elif frame.f_code is Folding.__torch_function__.__code__:
+            self.depth_in_mode += {"call": 1, "return": -1}.get(event, 0)
+        elif self.in_model and not self.depth_in_mode:
+            if event == "call":
+                package = _package(frame.f_globals.get("__name__"))
+                self.pure &= package in _PURE_STANDARD_MODULES or package not in sys.stdlib_module_names
+            elif event == "c_call":
+                self.pure &= _is_pure_extension(function)
+
+
+def _is_pure_extension(function: Any) -> bool:
+    owner = function.__self__
+    package = _package(function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__)
+    return (package in _PURE_STANDARD_MODULES or package in _PURE_EXTENSIONS) and function.__name__ not in _IMPURE_NAMES
+
+
+def _package(module_name: str | None) -> str:
+    return str(module_name).partition(".")[0]

@@ -77,7 +77,7 @@ class Tape(TorchDispatchMode):
 
     def __init__(self, scratch: Scratch) -> None:
         super().__init__()
-        self.whole = True
+        self.replayable = True
         """This turns false if the step does something that playing the tape would not repeat."""
         self._scratch = scratch
         self._bytes_needed = 0
@@ -118,8 +118,8 @@ class Tape(TorchDispatchMode):
         results = tree_leaves(result)
         outputs = [leaf for leaf in results if isinstance(leaf, Tensor)]
         if not _can_replay(op, inputs + outputs):
-            self.whole = False
-        if not self.whole:
+            self.replayable = False
+        if not self.replayable:
             return result
 
         input_storages = {id(tensor.untyped_storage()) for tensor in inputs}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import sample_models
 import torch
+from fedray.models.packing import pack, unpack
 from helpers import blobs
 from torch import nn
 
@@ -21,7 +22,6 @@ from fedray.data.dataset import Split
 from fedray.methods.algorithms import Correction
 from fedray.models import catalogue
 from fedray.models.building import Preprocessing
-from fedray.models.packing import pack, unpack
 from fedray.training.batches import batches
 from fedray.training.feed import Feed, resident
 from fedray.training.settings import Local
@@ -113,7 +113,7 @@ def compare_loops(build, size, stackable, options, pull, shares, device="cpu", t
 def test_unequal_clients_train_as_they_would_alone(model, recipe):
     # Adam turns a gradient that is only rounding noise into a whole step.
     layout = compare_loops(*MODELS[model], *RECIPES[recipe], SHARES, tolerance=0.1 if recipe == "adamw" else 2e-3)
-    assert layout.compiled == kernels.suit()
+    assert layout.compiled == kernels.can_run()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_unequal_clients_train_as_they_would_alone(model, recipe):
 def test_what_the_kernels_cannot_follow_runs_without_them(twist, rewritten, compiled):
     stackable = twist in ("none", "scripted")
     layout = compare_loops(lambda: sample_models.Twisted(twist), (8, 8), stackable, {}, 0, SHARES, rewritten=rewritten)
-    assert layout.compiled == (compiled and kernels.suit())
+    assert layout.compiled == (compiled and kernels.can_run())
 
 
 def test_second_derivatives_work_in_a_batch_large_enough_for_winograds_form():

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
-from fedray.runtime.arena import SMALLEST_BYTES, Arena, Rooms, beacon
+from fedray.runtime.arena import SMALLEST_BYTES, Arena, ReplySlots, beacon
 
 pytestmark = pytest.mark.skipif(beacon() is None, reason="only Linux has the arena")
 ENTRIES = SMALLEST_BYTES // 4
@@ -23,7 +23,7 @@ def delivered(parcel):
 def doubled(places, arrays):
     """Reply as an actor does. The first two results ask for slots, and the rest are ordinary arrays."""
     assert not any(array.flags.writeable for array in arrays[:3])
-    rooms = Rooms(places)
+    rooms = ReplySlots(places)
     first, second = (np.multiply(array, 2, out=rooms.empty(array.shape, np.float32)) for array in arrays[:2])
     return rooms.reply([first, second, *(2 * array for array in arrays[2:])])
 

@@ -1,0 +1,82 @@
+"""Only workers open a store of examples. The server holds a roster, which has none."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedray.data.class_counts import ClassCounts
+from fedray.data.dataset import Dataset, Split
+from fedray.data.partitions import ClientRows
+
+SPLITS = ("train", "guide", "val", "test")
+
+
+@dataclass(frozen=True)
+class Roster:
+    """This is all that the server knows of the data."""
+
+    sizes: np.ndarray
+    """Each client has this many training examples."""
+    client_names: list[str] | None
+    classes: tuple[str, ...]
+    multi_label: bool
+    class_counts: ClassCounts
+    split_sizes: dict[str, int]
+
+
+class Store(ABC):
+    @abstractmethod
+    def describe(self) -> Roster: ...
+
+    @abstractmethod
+    def examples(self, split: str) -> Split:
+        """Give the examples of one of `SPLITS`. Training labels are as the clients have them."""
+
+    @abstractmethod
+    def rows(self, client: int) -> np.ndarray:
+        """Give a client's rows of `examples("train")`. A stack of clients then takes its batch in one look-up."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """This is what one run makes of a dataset that many runs share."""
+
+    client_rows: ClientRows
+    labels: np.ndarray
+    """These are the training labels, after any label noise."""
+    guide: Split | None
+    """A guide set that is not the dataset's own takes its place."""
+
+
+@dataclass(frozen=True)
+class DividedStore(Store):
+    """One dataset is divided among simulated clients, and every worker can read all of it."""
+
+    dataset: Dataset
+    division: Division
+
+    def describe(self) -> Roster:
+        client_rows = self.division.client_rows
+        return Roster(
+            sizes=client_rows.sizes,
+            client_names=client_rows.names,
+            classes=self.dataset.classes,
+            multi_label=self.dataset.multi_label,
+            class_counts=client_rows.class_counts(self.dataset.train, len(self.dataset.classes)),
+            split_sizes={split: len(self.examples(split)) for split in SPLITS},
+        )
+
+    def examples(self, split: str) -> Split:
+        return self._splits[split]
+
+    def rows(self, client: int) -> np.ndarray:
+        return self.division.client_rows[client]
+
+    @cached_property
+    def _splits(self) -> dict[str, Split]:
+        splits = {**self.dataset.splits, "train": replace(self.dataset.train, labels=self.division.labels)}
+        if self.division.guide is not None:
+            splits["guide"] = self.division.guide
+        return splits

@@ -1,0 +1,48 @@
+"""What was written in an earlier format is brought up to today's as it is read."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_ADDED_IN_FORMAT_2 = {"aggregator.kind": "mean", "runtime.accelerate": True}
+_NO_CODE = xxhash.xxh3_64_hexdigest(b"")
+FORMAT_1_DEFAULTS = {"local.lr": 0.05}
+"""These defaults have changed since. A study or comparison that began under them goes on under them."""
+
+
+def checkpoint(saved: dict[str, Any], vectors: dict[str, np.ndarray]) -> None:
+    """Change a checkpoint's JSON, and the vectors that it names, in place. Those of format 1 do not say so."""
+    if "format" in saved:
+        return
+    model = saved["state"]["model"]
+    sums = model.pop("tally")
+    model["partial"] = {"scores": list(map(_score, sums["claims"])), "sums": sums["sums"]}
+    if sums["claims"]:
+        vectors["no buffers in common"] = np.full_like(vectors[sums["sums"]["buffers"]], np.nan)
+        model["partial"]["common_buffers"] = "no buffers in common"
+    model["recent_scores"] = list(map(_score, model.pop("window")))
+    for result in saved["state"]["trained_ahead"].values():
+        if result["update"]:
+            result["update"]["score"] = _score(result["update"].pop("claim"))
+
+
+def _score(claim: dict[str, Any]) -> dict[str, Any]:
+    return {"job": claim["job"], "values": claim["scores"], "size": claim["size"], "steps": claim["steps"]}
+
+
+def fingerprints(stored: dict[str, str]) -> dict[str, str]:
+    return {"the code of aggregator": _NO_CODE, **stored}
+
+
+def identity(stored: dict[str, Any]) -> dict[str, Any]:
+    """Give the contents of a study's or a comparison's `identity.json`."""
+    if stored["format"] > 1:
+        return stored
+    groups = {}
+    for name, keys in stored["groups"].items():
+        is_whole_run = "runtime.clock" in keys and "seed" in keys and name != "base"
+        groups[name] = {**_ADDED_IN_FORMAT_2, **keys} if is_whole_run else keys
+        if "the code of algorithm" in keys:
+            groups[name] = fingerprints(groups[name])
+    return {"format": 2, "groups": groups, "defaults": FORMAT_1_DEFAULTS}

@@ -1,8 +1,9 @@
-"""Using a trained model: with its run's own preprocessing and class names."""
+"""Using a trained model, with its run's own preprocessing and class names."""
 
+import math
 import os
-from collections import Counter
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import pandas as pd
 import torch
 
 from fedray.base.errors import InputError
-from fedray.data.dataset import Split
-from fedray.data.readers import folders, images, npz
-from fedray.data.readers.assembly import value_range
-from fedray.data.readers.tables import Table
+from fedray.base.terminal import progress_bar
+from fedray.data import scale
+from fedray.data.readers import arrays, images, label_tables, npz, tables
+from fedray.data.readers.tree import Folder
+from fedray.data.scale import Scale
+from fedray.data.settings import Data
 from fedray.models import building, outputs
 from fedray.models.recipe import Recipe
 from fedray.models.settings import Model
@@ -23,32 +26,40 @@ from fedray.settings.loading import validate
 from fedray.storage.folder import RunFolder
 from fedray.tasks import metrics
 
-_PIXELS_IN_A_BATCH = 2**20
+_PIXELS_IN_A_BATCH = 2**18
 
 
 class Predictor:
+    """A run's model. Each image is prepared from that image alone, so its answer is the same in any company."""
+
     def __init__(self, folder: RunFolder, best: bool = False) -> None:
         self.about = folder.read("model.json")
         weights = folder.path / ("best.safetensors" if best else "model.safetensors")
         if not weights.exists():
             raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
         self.shape = tuple(self.about["image_shape"])
-        spec = validate(Model, {**yaml_files.read(folder.config)["model"], "weights": str(weights)})
+        self.scale = Scale.of_run(self.about)
+        config = yaml_files.read(folder.config)
+        self.data = validate(Data, config["data"])
+        spec = validate(Model, {**config["model"], "weights": str(weights)})
         self.module, self.preprocessing = building.build(
             Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]), self.about.get("normalised", False))
         )
         self.module.eval()
 
     def table(self, source: Any) -> pd.DataFrame:
-        """A row an image: where it came from, the predicted class, and each class's probability."""
-        if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() != ".npz":
-            paths = _image_paths(Path(source))
-            names: dict[str, Any] = {"path": list(map(str, paths))}
-            chances = np.concatenate([self._from_files(paths[i : i + 2048]) for i in range(0, len(paths), 2048)])
-        else:
-            array = npz.read_images(Path(source)) if isinstance(source, str | os.PathLike) else None
-            chances = self.predict(source) if array is None else self._from_store(array)
+        """Give a row for each image: where it came from, the predicted class, and each class's probability."""
+        names: dict[str, Any]
+        if not isinstance(source, str | os.PathLike):
+            chances = self.predict(source)
             names = {"row": np.arange(len(chances))}
+        elif Path(source).suffix.lower() == ".npz":
+            chances = self._from_array(npz.read_images(Path(source), self.shape))
+            names = {"row": np.arange(len(chances))}
+        else:
+            paths = self._image_paths(Path(source))
+            chances = self._from_files(paths)
+            names = {"path": list(map(str, paths))}
         classes = np.array(self.about["classes"])
         if self.about["multi_label"]:
             predicted = ["; ".join(classes[row > 0.5]) for row in chances]
@@ -59,40 +70,83 @@ class Predictor:
         )
 
     def predict(self, pixels: Any, params: Any = None) -> np.ndarray:
-        """Class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
+        """Give class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
         pixels = np.asarray(pixels)
-        if pixels.ndim < len(self.shape) or (pixels.ndim == len(self.shape) and pixels.shape[-1] <= 4):
+        if self._is_one_image(pixels.shape):
             pixels = pixels[None]
-        return self._from_store(npz.channels_last(pixels, "The images"))
+        return self._from_array(arrays.channels_last(pixels, "The images", self.shape))
+
+    def _is_one_image(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) != len(self.shape):
+            return len(shape) < len(self.shape)
+        has_channels_first = (*shape[1:], shape[0]) == self.shape
+        return has_channels_first or shape == self.shape or shape[-1] <= 4
+
+    def _image_paths(self, source: Path) -> list[Path]:
+        if not source.exists():
+            raise InputError(f"There is no {source}. Give an image, a folder of images, a table of paths or an .npz.")
+        if source.is_file():
+            return (
+                label_tables.listed_images(source, self.data) if source.suffix.lower() in tables.FORMATS else [source]
+            )
+        paths = list(Folder(source).all_images())
+        if not paths:
+            raise InputError(f"{source} holds no images ({', '.join(sorted(images.SUFFIXES))}).")
+        return paths
 
     def _from_files(self, paths: list[Path]) -> np.ndarray:
-        """Files of each depth are scaled apart, so that no answer depends on what else is in the folder."""
-        dtypes = [images.survey([path], lambda _: str(path), None)[1] for path in paths]  # noqa: B023
-        chances = np.empty((len(paths), len(self.about["classes"])))
-        for dtype in set(dtypes):
-            rows = [row for row, other in enumerate(dtypes) if other == dtype]
-            array, alike = np.empty((len(rows), *self.shape), dtype), [paths[row] for row in rows]
-            images.decode(alike, lambda place: str(alike[place]), array)  # noqa: B023
-            chances[rows] = self._from_store(array)
-        return chances
+        full_depth = self.about.get("decoder") == "full"  # A run that names no decoder was trained on Pillow's.
 
-    def _from_store(self, array: np.ndarray | Path) -> np.ndarray:
-        whole = Split(array, np.arange(0), np.arange(0))
-        whole = replace(whole, rows=np.arange(len(whole.pixels)))
-        if not len(whole):
+        def prepared(path: Path) -> torch.Tensor:
+            pixels = images.read(path, str(path), full_depth)[None]
+            return self._prepared(pixels, np.arange(1), lambda _: str(path))
+
+        with warnings.catch_warnings(action="ignore"):
+            return self._chances(len(paths), lambda rows: torch.cat([prepared(paths[row]) for row in rows]))
+
+    def _from_array(self, pixels: np.ndarray) -> np.ndarray:
+        if not len(pixels):
             raise InputError("There are no images to predict on.")
-        own, trained = value_range(whole, "Image {}".format), tuple(self.about["value_range"])
-        scale = trained if whole.pixels.dtype != np.uint8 and self.about["dtype"] != "uint8" else own
-        if whole.pixels.dtype != np.uint8 and self.about["dtype"] == "uint8" and own[1] == 4095:
-            scale = (0, 65535)  # A dark 16-bit image must not be brightened into another picture.
-        if np.abs(whole.pixels[:64]).max() > 8 * max(map(abs, scale)):
-            raise InputError(f"The pixels lie far outside {trained}, which the model was trained on. Scale them alike.")
-        step, logits = max(1, _PIXELS_IN_A_BATCH // int(np.prod(self.preprocessing.size)) // 4), []
-        for start in range(0, len(whole), step):
-            pixels = images.fit_all(whole.pixels, whole.rows[start : start + step], self.shape)
-            floats = torch.from_numpy(pixels.astype(np.float32))
-            logits.append(self._logits(replace(whole, value_range=scale).scaled(floats)))
+        return self._chances(len(pixels), lambda rows: self._prepared(pixels, rows, "Image {}".format))
+
+    def _chances(self, count: int, batch_of: Callable[[np.ndarray], torch.Tensor]) -> np.ndarray:
+        logits = []
+        with progress_bar("Predicting", count) as advance:
+            for rows in self._batches(count):
+                logits.append(self._logits(batch_of(rows)))
+                advance(len(rows))
         return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+
+    def _batches(self, count: int) -> Iterator[np.ndarray]:
+        step = max(1, _PIXELS_IN_A_BATCH // math.prod(self.preprocessing.size))
+        return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+
+    def _prepared(self, pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> torch.Tensor:
+        """Give some images in the shape and on the scale that the model was trained on, or refuse them."""
+        is_bytes = pixels.dtype == np.uint8
+        levels = np.zeros((len(rows), 2)) if is_bytes else scale.measure(pixels, rows, where)
+        ranges = self.scale.ranges_of_inputs(levels, pixels.dtype, np.dtype(self.about["dtype"]))
+        if (is_unknown := np.isnan(ranges[:, 0])).any():
+            place = int(is_unknown.argmax())
+            raise InputError(self._other_scale(where(int(rows[place])), None if is_bytes else levels[place]))
+        values = torch.from_numpy(arrays.fit_all(pixels, rows, self.shape).astype(np.float32))
+        for value_range in set(map(tuple, ranges.tolist())):
+            is_on_it = torch.from_numpy((ranges == value_range).all(axis=1))
+            clip = self.scale.clip if value_range == self.scale.value_range else scale.OUTLIER_CLIP
+            values[is_on_it] = scale.scaled(values[is_on_it], value_range, clip)
+        return self.scale.normalisation.of_scaled(values) if is_bytes and self.scale.normalisation else values
+
+    def _other_scale(self, name: str, levels: np.ndarray | None) -> str:
+        found = "8-bit pixels" if levels is None else f"pixels from {levels[0]:.4g} to {levels[1]:.4g}"
+        if self.scale.normalised:
+            return (
+                f"{name} has {found}, but the model was trained on normalised pixels. Apply the training data's own "
+                "transform, and pass the result as an array or an .npz."
+            )
+        return (
+            f"{name} has {found}, far outside the scale that the model was trained on, where "
+            f"{self.scale.describe()}. Put it on that scale, or save it with 8 bits."
+        )
 
     @torch.no_grad()
     def _logits(self, scaled: torch.Tensor) -> np.ndarray:
@@ -102,17 +156,6 @@ class Predictor:
         return outputs.as_logits(found, len(self.about["classes"]), self.about.get("outputs", "logits")).numpy()
 
 
-def _image_paths(source: Path) -> list[Path]:
-    if not source.exists():
-        raise InputError(f"There is no {source}. Give an image, a folder of images, a CSV of paths or an .npz.")
-    if source.suffix.lower() in (".csv", ".tsv"):
-        return [folders.listed_file(row) for row in Table(source, ("path",)).rows]
-    paths = folders.image_files(source, Counter()) if source.is_dir() else [source]
-    if not paths:
-        raise InputError(f"{source} holds no images ({', '.join(sorted(images.SUFFIXES))}).")
-    return paths
-
-
 def _load_pyfunc(path: str) -> Predictor:
-    """MLflow's hook for `mlflow.pyfunc.load_model`."""
+    """Load a logged model. MLflow calls this from `mlflow.pyfunc.load_model`."""
     return Predictor(RunFolder(Path(path)))

@@ -1,15 +1,93 @@
 """The `data` section of the settings."""
 
-from pydantic import (
-    Field,
-)
+from typing import Any, Literal, Self
 
-from fedray.base.parts import Section, Side
+from pydantic import Field, field_validator, model_validator
+
+from fedray.base.errors import suggest
+from fedray.base.parts import BadKey, Section, Side
+
+LEVELS = ("class", "site", "patient", "split", "any")
+"""What a level of folders can stand for in `data.layout`."""
+
+
+class Columns(Section):
+    """A table's own names for its columns, or the keys of a Dataset's dictionaries. An empty name reads none."""
+
+    path: str | None = None
+    label: str | tuple[str, ...] | None = None
+    site: str | None = None
+    patient: str | None = None
+    split: str | None = None
+
+    @model_validator(mode="after")
+    def _names_the_needed_columns(self) -> Self:
+        for key, name in (("path", self.path), ("label", self.label)):
+            if name is not None and not (name and all(name)):
+                raise BadKey(key, "it is empty. Name a column, or remove the key.")
+        return self
 
 
 class Data(Section):
-    """Where the images come from."""
+    """Where the images come from, and how to read them where the files leave that open."""
 
-    name: str = Field("digits", description="A named set, an `.npz`, a folder, a CSV or `module:function`.")
+    name: str = Field(
+        "digits", description="A named set, an `.npz`, a folder, a CSV, an `.xlsx` workbook or `module:function`."
+    )
     root: str | None = Field(None, description="Where named sets are kept: `FEDRAY_DATA`, else `~/.medmnist`.")
     size: Side | None = Field(None, description="Side in pixels. MedMNIST: 28, 64, 128 or 224. Others are resized.")
+    shape: tuple[Side, ...] | None = Field(
+        None,
+        min_length=3,
+        max_length=4,
+        description="Instead of `size`: [height, width, channels], with the depth first for volumes.",
+    )
+    scale: tuple[float, float] | Literal["normalised"] | None = Field(
+        None, description="The pixel values of [black, white], or `normalised` to leave pixels as they are."
+    )
+    decoder: Literal["full", "pillow"] = Field(
+        "full", description="`pillow` cuts 16-bit colour to 8 bits, and does not invert 16-bit WhiteIsZero."
+    )
+    columns: Columns | None = Field(
+        None, description="A table's own names for `path`, `label`, `site`, `patient`, `split`. `label` may be a list."
+    )
+    sheet: str | None = Field(None, description="The sheet of a workbook, where several have the columns.")
+    layout: str | None = Field(
+        None, description="What each level of folders is, such as `site/class`: class, site, patient, split or any."
+    )
+    labels: Literal["single", "multi", "verbatim"] | None = Field(
+        None, description="An image has one class, or any number; or else each spelling is a class, even `NA`."
+    )
+    skip_unlabelled: bool = Field(False, description="Leave out images whose label is missing, rather than refuse.")
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _is_a_pair_or_the_word(cls, scale: Any) -> Any:
+        if scale == "normalized":
+            return "normalised"
+        if scale in (None, "normalised") or (isinstance(scale, list | tuple) and len(scale) == 2):
+            return scale
+        raise ValueError("give the values of black and white, such as [0, 4095], or the word normalised.")
+
+    @field_validator("layout")
+    @classmethod
+    def _names_levels(cls, layout: str | None) -> str | None:
+        if layout is None:
+            return None
+        levels = layout.strip("/").split("/")
+        for level in levels:
+            if level not in LEVELS:
+                raise ValueError(f"{level!r} is not a level of folders. {suggest(level, LEVELS)}")
+            if level != "any" and levels.count(level) > 1:
+                raise ValueError(f"it names {level} twice. Call one of them any.")
+        if "class" not in levels:
+            raise ValueError("it must say which level holds the classes, as in site/class.")
+        return "/".join(levels)
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.size and self.shape:
+            raise BadKey("shape", "size is set too, and would be ignored. Keep one, and set the other to null.")
+        if isinstance(self.scale, tuple) and self.scale[0] >= self.scale[1]:
+            raise BadKey("scale", "black must be less than white, as in [0, 4095].")
+        return self

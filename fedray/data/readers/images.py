@@ -1,129 +1,153 @@
-"""Image files, and arrays of any size, brought to one shape."""
+"""One image file, read as a viewer shows it: upright, over black, with black as the least value, at its full depth."""
 
 import contextlib
-import math
-import statistics
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from fedray.base.errors import InputError
-from fedray.base.terminal import progress_bar
-from fedray.data import cache
+from fedray.data.readers.arrays import Shape
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm"}
 MAX_PIXELS = 80_000_000
-LARGEST_KEPT_SIDE, RESIZED_SIDE = 224, 128
+
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
+_GREY_MODES = ("1", "L", "LA")
+_TAGS = ExifTags.Base
+_METADATA_KEYS = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 _SIDEWAYS = (5, 6, 7, 8)
-
-Shape = tuple[int, ...]
-
-
-def decode_all(source: str, paths: list[Path], where: Callable[[int], str], side: int | None) -> Path:
-    """Decode files once, into the cache."""
-
-    def make(target: Path) -> None:
-        shape, dtype = survey(paths, where, side)
-        cache.check_room(source, len(paths) * math.prod(shape) * dtype.itemsize, target)
-        decode(paths, where, np.lib.format.open_memmap(target, "w+", dtype, (len(paths), *shape)))
-
-    return cache.cached(f"{source} at {side}", paths, make)
+_MIRRORED_AXES = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
+"""For each EXIF orientation, the axes to mirror once a sideways image has been transposed."""
+_WHITE_IS_ZERO = 0
+_UNASSOCIATED_ALPHA = (2,)
+_MOST_THUMBNAILS = 32
 
 
-def survey(paths: list[Path], where: Callable[[int], str], side: int | None) -> tuple[Shape, np.dtype]:
-    """From the files' headers alone, a shape and a type that suit them all."""
-    sizes, modes = [], set()
-    with warnings.catch_warnings(action="ignore"):
-        for row, path in enumerate(paths):
-            with _opened(path, where(row)) as image:
-                sideways = image.format == "JPEG" and image.getexif().get(0x0112) in _SIDEWAYS
-                sizes.append(image.size if sideways else image.size[::-1])
-                modes.add(image.mode)
-    if side is None and (len(set(sizes)) > 1 or max(sizes[0]) > LARGEST_KEPT_SIDE):
-        side = min(RESIZED_SIDE, statistics.median_low(map(max, sizes)))
-    channels = 1 if all(_is_deep(mode) or mode in ("1", "L", "LA") for mode in modes) else 3
-    dtype = np.dtype(np.float32 if any(map(_is_deep, modes)) else np.uint8)
-    return (*((side, side) if side else sizes[0]), channels), dtype
+class Form(NamedTuple):
+    """The shape and the type of an image's pixels."""
+
+    shape: Shape
+    dtype: np.dtype
 
 
-def decode(paths: list[Path], where: Callable[[int], str], array: np.ndarray) -> None:
-    def block(start: int) -> int:
-        rows = range(start, min(start + 64, len(paths)))
-        for row in rows:
-            with _opened(paths[row], where(row)) as image:
-                pixels = fit(to_array(image), array.shape[1:])
-            # Among 16-bit images, white must be as bright in an 8-bit one.
-            array[row] = pixels if pixels.dtype == array.dtype else pixels * 257.0
-        return len(rows)
-
-    large = array[0].size > 5000 or paths[0].stat().st_size > 20_000  # Threads only slow down small files.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        ThreadPoolExecutor(None if large else 1) as threads,
-        progress_bar("Decoding images", len(paths)) as advance,
-    ):
-        for count in threads.map(block, range(0, len(paths), 64)):
-            advance(count)
+def read_form(path: Path, where: str, full_depth: bool) -> Form:
+    """Tell a file's form from its header alone. Any type but uint8 is given as float32."""
+    with _opened(path, where) as image:
+        width, height = image.size
+        if image.format != "TIFF" and _orientation(image) in _SIDEWAYS:  # Pillow gives a TIFF's size upright.
+            width, height = height, width
+        channels = 1 if _is_deep_grey(image) or image.mode in _GREY_MODES else 3
+        is_deep = _is_deep_grey(image) or (full_depth and _is_deep_colour(image))
+        return Form((height, width, channels), np.dtype(np.float32 if is_deep else np.uint8))
 
 
-def to_array(image: Image.Image) -> np.ndarray:
-    """Upright, over black where it is transparent, as height × width × channels of uint8, or float32 if deeper."""
-    image = ImageOps.exif_transpose(image)
-    if _is_deep(image.mode):
-        return np.asarray(image, np.float32)[..., None]
-    grey = image.mode in ("1", "L", "LA")
+def read(path: Path, where: str, full_depth: bool) -> np.ndarray:
+    """Decode a file as height × width × channels, in the file's own type."""
+    with _opened(path, where) as image:
+        if full_depth and _is_deep_colour(image):
+            return _deep_colour(path, image)
+        return to_array(image, full_depth)
+
+
+def to_array(image: Image.Image, full_depth: bool) -> np.ndarray:
+    """Give a Pillow image as height × width × channels."""
+    tags = _tiff_tags(image)
+    image.load()
+    if _orientation(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    if _is_deep_grey(image):
+        pixels = np.asarray(image)[..., None]
+        pixels = pixels.astype(pixels.dtype.newbyteorder("="))
+        if full_depth and tags.get(_TAGS.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            return (np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1) - pixels
+        return pixels
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def fit(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """One image in another size and number of channels."""
-    if pixels.shape == shape:
-        return pixels
-    *size, channels = shape
-    if pixels.ndim != 3 or len(shape) != 3 or (pixels.shape[2] != channels and {pixels.shape[2], channels} != {1, 3}):
-        raise InputError(f"Images of shape {pixels.shape} cannot be made {shape}: only 2D grey and RGB are converted.")
-    dtype = np.uint8 if pixels.dtype == np.uint8 else np.float32
-    planes = [Image.fromarray(np.ascontiguousarray(plane, dtype)) for plane in np.moveaxis(pixels, 2, 0)]
-    resized = np.dstack([np.asarray(plane.resize((size[1], size[0]), Image.Resampling.BILINEAR)) for plane in planes])
-    if resized.shape[2] > channels:
-        luma = resized @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        return (np.rint(luma) if dtype == np.uint8 else luma).astype(dtype)
-    return np.broadcast_to(resized, shape)
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
 
 
-def fit_all(pixels: np.ndarray, rows: np.ndarray, shape: Shape) -> np.ndarray:
-    if pixels.shape[1:] == shape:
-        return pixels[rows]
-    fitted = np.empty((len(rows), *shape), np.uint8 if pixels.dtype == np.uint8 else np.float32)
-    for place, row in enumerate(rows):
-        fitted[place] = fit(pixels[row], shape)
-    return fitted
+def _is_deep_colour(image: Any) -> bool:
+    """Tell whether a file that has not been loaded yet has 16-bit colour, of which Pillow keeps only 8 bits."""
+    if image.mode not in ("RGB", "RGBA") or image.format not in ("TIFF", "PNG", "PPM"):
+        return False
+    if image.format == "TIFF":
+        return image.tag_v2.get(_TAGS.BitsPerSample, (8,))[0] == 16
+    tile = image.tile[0]
+    if image.format == "PPM":
+        return tile.codec_name == "ppm" and tile.args[1] > 255
+    return ";16" in tile.args
 
 
-def _is_deep(mode: str) -> bool:
-    return mode.startswith(("I", "F"))
+def _deep_colour(path: Path, image: Any) -> np.ndarray:
+    has_alpha = image.mode == "RGBA"
+    if image.format == "TIFF":
+        import tifffile
+
+        with tifffile.TiffFile(path) as file:
+            page = file.pages[image.tell()]
+            pixels = np.moveaxis(page.asarray(), page.axes.index("S"), -1)
+        has_alpha = image.tag_v2.get(_TAGS.ExtraSamples) == _UNASSOCIATED_ALPHA
+        orientation = image.tag_v2.get(_TAGS.Orientation, 1)
+    elif image.format == "PNG":
+        import imagecodecs
+
+        pixels = imagecodecs.png_decode(path.read_bytes())
+        orientation = _orientation(image)
+    else:
+        tile = image.tile[0]
+        samples = np.fromfile(path, ">u2", image.height * image.width * 3, offset=tile.offset)
+        pixels = np.rint(samples.reshape(image.height, image.width, 3) * (65535 / tile.args[1]))
+        orientation = 1
+    colours = pixels[..., :-1] * (pixels[..., -1:] / 65535) if has_alpha else pixels[..., :3]
+    upright = colours.swapaxes(0, 1) if orientation in _SIDEWAYS else colours
+    return np.flip(upright, _MIRRORED_AXES.get(orientation, ())).astype(np.uint16)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Read the EXIF orientation without decoding, which a PNG's own `getexif` would do."""
+    if _METADATA_KEYS.isdisjoint(image.info):
+        return 1
+    return Image.Image.getexif(image).get(_TAGS.Orientation, 1)
+
+
+def _tiff_tags(image: Image.Image) -> Any:
+    return getattr(image, "tag_v2", {})
+
+
+def _go_to_main_page(image: Image.Image, where: str) -> None:
+    """Choose the one full page of a TIFF. Others must be marked as reduced copies, or be at most half as wide."""
+    pages = [
+        (not _tiff_tags(page).get(_TAGS.NewSubfileType, 0) & 1, page.width)
+        for page in itertools.islice(ImageSequence.Iterator(image), _MOST_THUMBNAILS + 1)
+    ]
+    main = pages.index(max(pages))
+    full_pages = [width for is_unmarked, width in pages if is_unmarked and 2 * width > pages[main][1]]
+    if len(full_pages) > 1 or len(pages) > _MOST_THUMBNAILS:
+        raise InputError(f"{where} has several pages. Save one image a file, or volumes as an .npz.")
+    image.seek(main)
 
 
 @contextlib.contextmanager
 def _opened(path: Path, where: str) -> Iterator[Image.Image]:
-    too_large = InputError(f"{where} is past the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first.")
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
             if image.format == "TIFF" and getattr(image, "is_animated", False):
-                raise InputError(f"{where} has several pages. Save one image a file, or volumes as an .npz.")
+                _go_to_main_page(image, where)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(f"{where} is past the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first.") from None
     except InputError:
         raise
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError) as error:
         raise InputError(f"{where} is not a readable image ({error}). Replace or remove it.") from None

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fedray.base.errors import InputError
-from fedray.data.dataset import Source
-from fedray.data.readers.assembly import Raw, assemble
+from fedray.data.readers import npz
+from fedray.data.readers.arrays import channels_last
+from fedray.data.readers.assembly import Found, Images, Raw
 
 TORCHVISION = {
     "mnist": "MNIST",
@@ -30,7 +31,7 @@ def _package_file(package: str, *path: str) -> Path:
 
 @functools.cache
 def medmnist_info() -> dict[str, dict[str, Any]]:
-    """`medmnist.INFO`, read as a literal: importing the package would load torch and write to the home folder."""
+    """Read `medmnist.INFO` as a literal, since importing the package would load torch and write to the home folder."""
     module = ast.parse(_package_file("medmnist", "info.py").read_bytes())
     assigned = {ast.unparse(node.targets[0]): node.value for node in module.body if isinstance(node, ast.Assign)}
     return ast.literal_eval(assigned["INFO"])
@@ -48,24 +49,28 @@ def folder(root: str | None) -> Path:
     return Path(root or os.environ.get("FEDRAY_DATA") or "~/.medmnist").expanduser().resolve()
 
 
-def read(name: str, root: str | None, size: int | None) -> Source:
+def read(name: str, root: str | None, size: int | None) -> Found:
     if name == "digits":
         return _digits()
     return _torchvision(name, folder(root)) if name in TORCHVISION else _medmnist(name, folder(root), size or 28)
 
 
-def _digits() -> Source:
+def _digits() -> Found:
     # The file is read directly, since importing scikit-learn takes longer than the default run's training.
     table = np.loadtxt(_package_file("sklearn", "datasets", "data", "digits.csv.gz"), delimiter=",")
     images = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
-    return assemble("digits", {"train": Raw(images, table[:, 64], "digits, row {}".format)})
+    return Found({"train": _raw("digits,", images, table[:, 64])})
 
 
-def _medmnist(name: str, folder: Path, size: int) -> Source:
+def _raw(name: str, images: np.ndarray, labels: np.ndarray) -> Raw:
+    return Raw(Images(images, lambda row: f"{name} row {row}"), np.arange(len(labels)), labels)
+
+
+def _medmnist(name: str, folder: Path, size: int) -> Found:
     from fedray.data.download import download
-    from fedray.data.readers import npz
 
-    info, suffix = medmnist_info()[name], "" if size == 28 else f"_{size}"
+    info = medmnist_info()[name]
+    suffix = "" if size == 28 else f"_{size}"
     if f"url{suffix}" not in info:
         sizes = ", ".join(key.removeprefix("url").lstrip("_") or "28" for key in info if key.startswith("url"))
         raise InputError(f"data.size: {name} comes in {sizes}. Choose one; model.input_size resizes to any other.")
@@ -75,12 +80,11 @@ def _medmnist(name: str, folder: Path, size: int) -> Source:
     return npz.read(path, list(info["label"].values()))
 
 
-def _torchvision(name: str, folder: Path) -> Source:
+def _torchvision(name: str, folder: Path) -> Found:
     import torchvision
 
-    from fedray.data.readers.npz import channels_last
-
-    raws, loader = {}, getattr(torchvision.datasets, TORCHVISION[name])
+    raws = {}
+    loader = getattr(torchvision.datasets, TORCHVISION[name])
     for split in ("train", "test"):
         which = {"split": split} if name == "stl10" else {"train": split == "train"}
         try:
@@ -92,5 +96,5 @@ def _torchvision(name: str, folder: Path) -> Source:
             ) from None
         images = np.ascontiguousarray(channels_last(np.asarray(found.data), name))
         labels = np.asarray(found.labels if name == "stl10" else found.targets)
-        raws[split] = Raw(images, labels, f"{name}, {split} row {{}}".format)
-    return assemble(name, raws, None if name == "mnist" else found.classes)
+        raws[split] = _raw(f"{name}, {split}", images, labels)
+    return Found(raws, None if name == "mnist" else found.classes)

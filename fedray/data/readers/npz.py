@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from fedray.base.errors import InputError
-from fedray.data import cache
-from fedray.data.dataset import Source
-from fedray.data.readers.assembly import SPLIT_NAMES, Raw, assemble
+from fedray.data import cache, spelling
+from fedray.data.dataset import opened
+from fedray.data.readers.arrays import Shape, channels_last
+from fedray.data.readers.assembly import SPLIT_NAMES, Found, Images, Raw
+from fedray.data.settings import Data
 
 IN_MEMORY_BYTES = 256 * 2**20
 _ROLES = {
@@ -25,45 +27,54 @@ _ROLES = {
 }
 
 
-def read(path: Path, classes: Sequence[str] | None = None) -> Source:
-    with _opened(path) as archive:
-        raws = {}
-        for split, keys in _keys(archive, path).items():
-            if "labels" not in keys:
-                raise InputError(f"{path} has {keys['images']} but no labels for them. Add {split}_labels.")
-            columns = {role: np.atleast_1d(_load(archive, key)) for role, key in keys.items() if role != "images"}
-            array, count = _images(archive, keys["images"], path)
-            if wrong := [role for role, column in columns.items() if len(column) != count]:
-                raise InputError(f"{path}: {keys[wrong[0]]} has {len(columns[wrong[0]])} rows for {count} images.")
-            if count:
-                raws[split] = Raw(array, where=f"{_escaped(path)}, {split} row {{}}".format, **columns)
-        if classes is None and "classes.npy" in archive.namelist():
-            classes = _load(archive, "classes").astype(str).tolist()
-    return assemble(str(path), raws, classes)
+def read_own(path: Path, data: Data) -> Found:
+    """Read a user's archive, which may name its classes itself."""
+    return read(path, None, data.shape)
 
 
-def read_images(path: Path) -> np.ndarray | Path:
-    """The test images, or the only ones, with or without labels."""
+def read(path: Path, classes: Sequence[str] | None, shape: Shape | None = None) -> Found:
     with _opened(path) as archive:
         keys = _keys(archive, path)
-        return _images(archive, keys.get("test", next(iter(keys.values())))["images"], path)[0]
+        raws = {split: _raw(archive, path, split, roles, shape) for split, roles in keys.items()}
+        raws = {split: raw for split, raw in raws.items() if len(raw.rows)}
+        used = {key for roles in keys.values() for key in roles.values()}
+        has_text_labels = any(raw.labels.dtype.kind in "US" for raw in raws.values())
+        if classes is None and "classes" in _names(archive) and not has_text_labels:
+            classes = _load(archive, "classes").astype(str).ravel().tolist()
+            used.add("classes")
+        unused = [name for name in _names(archive) if name not in used]
+    notes = [
+        f"These arrays are not used: {spelling.listed(unused, 30)}. Patients and sites are read from keys such as "
+        "train_patients and train_sites."
+    ]
+    return Found(raws, classes, notes if unused else [])
 
 
-def channels_last(images: np.ndarray, source: str) -> np.ndarray:
-    """Images × (depth ×) height × width × channels. An axis of four entries or fewer is taken for the channels."""
-    if not 3 <= images.ndim <= 5 or images.dtype.kind not in "biuf" or 0 in images.shape[1:]:
-        raise InputError(
-            f"{source} must be numbers, N × height × width (× channels), not {images.dtype} {images.shape}."
-        )
-    if images.ndim > 3 and images.shape[-1] <= 4:
-        return images
-    if images.ndim == 5 or (images.ndim == 4 and images.shape[1] <= 4):
-        return np.moveaxis(images, 1, -1)
-    return images[..., None]
+def read_images(path: Path, shape: Shape) -> np.ndarray:
+    """Give the test images, or the only ones, with or without labels."""
+    with _opened(path) as archive:
+        keys = _keys(archive, path)
+        roles = keys.get("test", next(iter(keys.values())))
+        return opened(_images(archive, roles["images"], path, shape))
 
 
-def _escaped(path: Path) -> str:
-    return str(path).replace("{", "{{").replace("}", "}}")
+def _raw(archive: zipfile.ZipFile, path: Path, split: str, keys: dict[str, str], shape: Shape | None) -> Raw:
+    if "labels" not in keys:
+        raise InputError(f"{path} has {keys['images']} but no labels for them. Add {split}_labels.")
+    columns = {role: np.atleast_1d(_load(archive, key)) for role, key in keys.items() if role != "images"}
+    array = _images(archive, keys["images"], path, shape)
+    count = len(opened(array))
+    for role, column in columns.items():
+        if len(column) != count or (role != "labels" and column.size != count):
+            raise InputError(f"{path}: {keys[role]} has {len(column)} rows of {column.shape[1:]} for {count} images.")
+    images = Images(array, lambda row: f"{path}, {split} row {row}")
+    return Raw(images, np.arange(count), columns["labels"], _flat(columns.get("sites")), _flat(columns.get("patients")))
+
+
+def _flat(column: np.ndarray | None) -> np.ndarray | None:
+    if column is None:
+        return None
+    return column.astype(str).ravel() if column.dtype.kind == "S" else column.ravel()
 
 
 @contextlib.contextmanager
@@ -80,11 +91,14 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"{path} is cut off or is not an .npz ({error}). Copy or download it again.") from None
 
 
+def _names(archive: zipfile.ZipFile) -> list[str]:
+    return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
 def _keys(archive: zipfile.ZipFile, path: Path) -> dict[str, dict[str, str]]:
-    """For each split, the key of each role: `train_images`, `x_train` and plain `images` are all understood."""
+    """Find each split's key for each role: `train_images`, `x_train` and plain `images` are all understood."""
     found: dict[str, dict[str, str]] = {}
-    names = [name.removesuffix(".npy") for name in archive.namelist()]
-    for name in names:
+    for name in _names(archive):
         words = name.lower().split("_")
         roles = [_ROLES[word] for word in words if word in _ROLES]
         splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
@@ -93,7 +107,8 @@ def _keys(archive: zipfile.ZipFile, path: Path) -> dict[str, dict[str, str]]:
             if keys.setdefault(roles[0], name) != name:
                 raise InputError(f"{path}: {name} and {keys[roles[0]]} mean the same. Keep one.")
     if not found or any("images" not in keys for keys in found.values()):
-        raise InputError(f"{path} holds {', '.join(names[:12])}. It needs pairs such as train_images, train_labels.")
+        names = spelling.listed(_names(archive))
+        raise InputError(f"{path} holds {names}. It needs pairs such as train_images, train_labels.")
     return found
 
 
@@ -104,11 +119,12 @@ def _load(archive: zipfile.ZipFile, key: str) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _images(archive: zipfile.ZipFile, key: str, path: Path) -> tuple[np.ndarray | Path, int]:
-    source, size = f"{path}: {key}", archive.getinfo(f"{key}.npy").file_size
+def _images(archive: zipfile.ZipFile, key: str, path: Path, shape: Shape | None) -> np.ndarray | Path:
+    """Load an array of images, or unpack a large one into the cache."""
+    source = f"{path}: {key}"
+    size = archive.getinfo(f"{key}.npy").file_size
     if size <= IN_MEMORY_BYTES:
-        images = np.ascontiguousarray(channels_last(_load(archive, key), source))
-        return images, len(images)
+        return np.ascontiguousarray(channels_last(_load(archive, key), source, shape))
 
     def unpack(target: Path) -> None:
         cache.check_room(source, 2 * size, target)
@@ -116,10 +132,9 @@ def _images(archive: zipfile.ZipFile, key: str, path: Path) -> tuple[np.ndarray 
         try:
             with archive.open(f"{key}.npy") as member, raw.open("wb") as file:
                 shutil.copyfileobj(member, file, 2**22)
-            images = channels_last(np.load(raw, mmap_mode="r"), source)
+            images = channels_last(np.load(raw, mmap_mode="r"), source, shape)
             np.lib.format.open_memmap(target, "w+", images.dtype, images.shape)[:] = images
         finally:
             raw.unlink(missing_ok=True)
 
-    array = cache.cached(source, [path], unpack)
-    return array, len(np.load(array, mmap_mode="r"))
+    return cache.cached(source if shape is None else f"{source} as {shape}", [path], unpack)

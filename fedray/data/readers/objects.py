@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,65 +11,227 @@ from PIL import Image
 
 from fedray.base.errors import InputError
 from fedray.base.terminal import progress_bar
-from fedray.data import cache
-from fedray.data.dataset import Source
-from fedray.data.readers import images
-from fedray.data.readers.assembly import SPLIT_NAMES, Raw, assemble
-from fedray.data.readers.npz import IN_MEMORY_BYTES, channels_last
+from fedray.data import cache, spelling
+from fedray.data.labels import as_text
+from fedray.data.readers import images, npz, stacking, torch_datasets
+from fedray.data.readers.arrays import channels_last
+from fedray.data.readers.assembly import SPLIT_NAMES, Found, Images, Raw
+from fedray.data.readers.images import Form
+from fedray.data.readers.stacking import Stack
+from fedray.data.settings import Columns, Data
 
 _IN_ORDER = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
+_IMAGE_KEYS = ("image", "img", "pixel_values", "x")
+_LABEL_KEYS = ("label", "labels", "target", "y")
+_ITEMS_READ_FIRST = 16
 
 
-def read(name: str, given: Any, side: int | None) -> Source:
-    """Takes one dataset, a tuple (train, test) or (train, val, test), or a dictionary with those keys."""
+def read(given: Any, data: Data) -> Found:
+    """Read one dataset, a tuple (train, test) or (train, val, test), or a dictionary with those keys."""
+    datasets = _splits(given, data.name)
+    names = {split: f"{data.name}, {split}" for split in datasets}
+    readers = {split: _Items(names[split], one, data) for split, one in datasets.items() if not _is_pair(one)}
+    stacks = _stacks(readers, data)
+    raws = {
+        split: readers[split].raw(stacks[split]) if split in readers else _from_pair(names[split], dataset, data)
+        for split, dataset in datasets.items()
+    }
+    unused = dict.fromkeys(key for reader in readers.values() for key in reader.unused_keys)
+    notes = [f"These keys of the items are not used: {spelling.listed(unused)}. See data.columns."] if unused else []
+    if "train" not in readers:
+        columns = getattr(datasets["train"][1], "columns", ()) if "train" in datasets else ()
+        return Found(raws, list(map(str, columns)) if len(columns) > 1 else None, notes)
+
+    train = readers["train"]
+    classes = train.classes()
+    if classes and len(set(classes)) == len(classes) and train.is_named():
+        for split, raw in raws.items():
+            own_names = readers[split].names if split in readers and readers[split].is_named() else None
+            raws[split] = replace(raw, labels=_named(raw, own_names or [train.names[0]] * len(raw.rows)))
+    normalisation = torch_datasets.normalisation(torch_datasets.origin(train.dataset, 0)[0])
+    return Found(raws, classes, notes, normalisation)
+
+
+def _splits(given: Any, name: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        several = isinstance(given, tuple | list) and len(given) in _IN_ORDER and not _is_pair(given)
-        given = dict(zip(_IN_ORDER[len(given)], given)) if several else {"train": given}
+        is_several = isinstance(given, tuple | list) and len(given) in _IN_ORDER and not _is_pair(given)
+        given = dict(zip(_IN_ORDER[len(given)], given)) if is_several else {"train": given}
     if unknown := [key for key in given if str(key).lower() not in SPLIT_NAMES]:
         raise InputError(f"{name} returned a split named {unknown[0]!r}. Use train, val and test.")
-    splits = {SPLIT_NAMES[key.lower()]: dataset for key, dataset in given.items() if dataset is not None}
-    raws = {split: _raw(f"{name}, {split}", dataset, side) for split, dataset in splits.items()}
-    classes = getattr(splits.get("train"), "classes", None)
-    return assemble(name, raws, None if classes is None else list(map(str, classes)))
+    return {SPLIT_NAMES[str(key).lower()]: dataset for key, dataset in given.items() if dataset is not None}
 
 
 def _is_pair(given: Any) -> bool:
     return isinstance(given, tuple | list) and len(given) == 2 and hasattr(given[0], "ndim")
 
 
-def _raw(name: str, dataset: Any, side: int | None) -> Raw:
-    def where(row: int) -> str:
-        return f"{name} item {row}"
-
-    if _is_pair(dataset):
-        pixels, given = channels_last(np.asarray(dataset[0]), name), np.asarray(dataset[1])
-        if len(pixels) != len(given) or not len(given):
-            raise InputError(f"{name} has {len(pixels)} images and {len(given)} labels.")
-        return Raw(np.ascontiguousarray(pixels), given, where)
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
-        raise InputError(f"{name} must be a dataset of (image, label) with a length, not {type(dataset).__name__}.")
-    array, labels = None, []
-    with progress_bar(f"Reading {name}", len(dataset)) as advance:
-        for row in range(len(dataset)):
-            item = dataset[row]
-            if not isinstance(item, tuple | list) or len(item) < 2:
-                raise InputError(f"{where(row)} must be a pair (image, label).")
-            image = images.to_array(item[0]) if isinstance(item[0], Image.Image) else np.asarray(item[0])
-            image = channels_last(image[None], where(row))[0]
-            if array is None:
-                shape = (side, side, image.shape[-1]) if side else image.shape
-                array = _allocate(name, (len(dataset), *shape), np.uint8 if image.dtype == np.uint8 else np.float32)
-            array[row] = images.fit(image, array.shape[1:])
-            labels.append(np.asarray(item[1]))
-            advance(1)
-    assert array is not None
-    return Raw(array, np.stack(labels), where)
+def _from_pair(name: str, pair: Any, data: Data) -> Raw:
+    pixels = np.ascontiguousarray(channels_last(np.asarray(pair[0]), name, data.shape))
+    labels = _column(pair[1])
+    if len(pixels) != len(labels) or not len(labels):
+        raise InputError(f"{name} has {len(pixels)} images and {len(labels)} labels.")
+    return Raw(Images(pixels, lambda row: f"{name} item {row}"), np.arange(len(labels)), labels)
 
 
-def _allocate(name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+class _Items:
+    """Reads a dataset item by item, and keeps all but the images."""
+
+    def __init__(self, name: str, dataset: Any, data: Data) -> None:
+        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
+            raise InputError(f"{name} must be a dataset of (image, label) with a length, not {type(dataset).__name__}.")
+        self.name = name
+        self.dataset = dataset
+        self.data = data
+        self.labels: list[Any] = [None] * len(dataset)
+        self.names: list[Sequence[str] | None] = [None] * len(dataset)
+        """For each item, the names of its own dataset's class numbers."""
+        self.sites: dict[int, Any] = {}
+        self.patients: dict[int, Any] = {}
+        self.unused_keys: dict[str, None] = {}
+        self._names_by_origin: dict[int, list[str] | None] = {}
+
+    def where(self, row: int) -> str:
+        return f"{self.name} item {row}"
+
+    def stack(self, form: Form | None = None) -> Stack:
+        """Read every item into an array of this form, or of one that suits the first few items."""
+        count = len(self.dataset)
+        first = [self._read(row) for row in range(min(count, _ITEMS_READ_FIRST))]
+        form = form or _common_form([Form(pixels.shape, pixels.dtype) for pixels in first], self.data)
+        stack = Stack(_allocate(self.name, (count, *form.shape), form.dtype), self.where)
+        with progress_bar(f"Reading {self.name}", count) as advance:
+            for row in range(count):
+                stack.put(row, first[row] if row < len(first) else self._read(row))
+                advance(1)
+        return stack
+
+    def raw(self, stack: Stack) -> Raw:
+        rows = np.arange(len(self.labels))
+        sites = _column([self.sites.get(row) for row in rows]) if self.sites else None
+        patients = _column([self.patients.get(row) for row in rows]) if self.patients else None
+        return Raw(stack.finish(self.data), rows, _column(self.labels), sites, patients)
+
+    def is_named(self) -> bool:
+        """Tell whether each item has one class number, and names for such numbers."""
+        return all(self.names) and all(np.size(label) == 1 and _is_number(label) for label in self.labels)
+
+    def classes(self) -> list[str] | None:
+        """Give the classes in the dataset's own order. A part of a dataset has only those that occur in it."""
+        if not all(self.names):
+            return None
+        distinct = list(self._names_by_origin.values())
+        is_whole = torch_datasets.origin(self.dataset, 0)[0] is self.dataset
+        if is_whole or not self.is_named():
+            return distinct[0]
+        pairs = zip(self.names, _column(self.labels).ravel().tolist())
+        occurring = {names[int(number)] for names, number in pairs if names and 0 <= number < len(names)}
+        ordered = [name for names in distinct for name in names or () if name in occurring]
+        return ordered if len(distinct) == 1 else sorted(occurring)
+
+    def _read(self, row: int) -> np.ndarray:
+        item = self.dataset[row]
+        label_key = None
+        if isinstance(item, Mapping):
+            image, label, label_key = self._from_dictionary(item, row)
+        elif isinstance(item, tuple | list) and len(item) >= 2:
+            image, label = item[:2]
+        else:
+            raise InputError(f"{self.where(row)} must be a pair (image, label), or a dictionary with those keys.")
+        self.labels[row] = _plain(label)
+        origin, origin_row = torch_datasets.origin(self.dataset, row)
+        if id(origin) not in self._names_by_origin:
+            self._names_by_origin[id(origin)] = torch_datasets.class_names(origin, label_key)
+        if not torch_datasets.is_renumbered(origin, origin_row, self.labels[row]):
+            self.names[row] = self._names_by_origin[id(origin)]
+        if isinstance(image, Image.Image):
+            return images.to_array(image, full_depth=self.data.decoder == "full")
+        return channels_last(np.asarray(image)[None], self.where(row), self.data.shape)[0]
+
+    def _from_dictionary(self, item: Mapping[str, Any], row: int) -> tuple[Any, Any, str]:
+        """Give an item's image, its label and the label's key, and keep its site and patient."""
+        columns = self.data.columns or Columns()
+        image_key = columns.path or next((key for key in _IMAGE_KEYS if key in item), "image")
+        label = columns.label or next((key for key in _LABEL_KEYS if key in item), "label")
+        label_keys = label if isinstance(label, tuple) else (label,)
+        for key in (image_key, *label_keys, columns.site, columns.patient):
+            if key and key not in item:
+                raise InputError(
+                    f"{self.where(row)} has no key {key!r}; it has {spelling.listed(map(str, item))}. Name the "
+                    "image's key as path, and the label's as label, in data.columns."
+                )
+        site_key = "site" if columns.site is None else columns.site
+        patient_key = "patient" if columns.patient is None else columns.patient
+        for key, column in ((site_key, self.sites), (patient_key, self.patients)):
+            if key in item:
+                column[row] = _plain(item[key])
+        used = (image_key, *label_keys, site_key, patient_key)
+        self.unused_keys.update((str(key), None) for key in item if key not in used)
+        if len(label_keys) == 1:
+            return item[image_key], item[label_keys[0]], label_keys[0]
+        self._names_by_origin[id(torch_datasets.origin(self.dataset, row)[0])] = list(label_keys)
+        return item[image_key], [_plain(item[key]) for key in label_keys], label_keys[0]
+
+
+def _stacks(readers: dict[str, _Items], data: Data) -> dict[str, Stack]:
+    """Read each dataset, and read it again only if later items or other splits call for another form."""
+    stacks = {split: reader.stack() for split, reader in readers.items()}
+    every_form = [form for stack in stacks.values() for form in stack.forms]
+    for split, stack in stacks.items():
+        wanted = Form(_common_form(every_form, data).shape, _common_form(stack.forms, data).dtype)
+        if stack.form != wanted:
+            stacks[split] = readers[split].stack(wanted)
+    return stacks
+
+
+def _common_form(forms: list[Form], data: Data) -> Form:
+    """Keep a size that all items share, however large, since the dataset's maker chose it."""
+    return stacking.common_form(forms, data, largest_kept_side=math.inf)
+
+
+def _named(raw: Raw, names: Sequence[Sequence[str] | None]) -> np.ndarray:
+    """Put names in the place of class numbers, since two datasets may number the same classes differently."""
+    if raw.labels.dtype.kind not in "biuf" or raw.labels.size != len(raw.labels):
+        return raw.labels
+    texts = []
+    for row, (number, known) in enumerate(zip(raw.labels.ravel().tolist(), names)):
+        is_missing = not number >= 0
+        if known is None or (not is_missing and number not in range(len(known))):
+            raise InputError(f"{raw.images.where(row)} has the label {number}, for which its dataset has no class.")
+        texts.append("" if is_missing else known[int(number)])
+    return np.array(texts)
+
+
+def _plain(value: Any) -> Any:
+    """Give a tensor or a NumPy value as Python's own numbers, text and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_number(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "biuf"
+
+
+def _column(given: Any) -> np.ndarray:
+    """Give labels or names as numbers where they all are, and else as the text that a table would hold."""
+    if hasattr(given, "ndim") and np.asarray(given).dtype != object:
+        return np.atleast_1d(np.asarray(given))
+    values = [_plain(value) for value in (np.asarray(given) if hasattr(given, "ndim") else given)]
+    if len({np.shape(value) for value in values}) == 1 and all(map(_is_number, values)):
+        return np.array(values)
+    return np.array([_cell(value) for value in values])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list | tuple | set):
+        return "|".join(_cell(_plain(part)) for part in value)
+    if isinstance(value, bool | int | float):
+        return str(as_text(np.array([value]))[0])
+    return "" if value is None else str(value)
+
+
+def _allocate(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
     cache.check_room(name, size)
-    if size <= IN_MEMORY_BYTES:
+    if size <= npz.IN_MEMORY_BYTES:
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile() as file:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))

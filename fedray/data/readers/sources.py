@@ -1,44 +1,45 @@
-"""From `data.name` to a reader."""
+"""From `data.name` to a reader. A new format of file is listed here, in `READERS`."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
 
 from fedray.base import references
 from fedray.base.errors import InputError, suggest
 from fedray.data.dataset import Dataset, Source
-from fedray.data.readers import folders, images, named, npz, objects
+from fedray.data.readers import folders, label_tables, named, npz, objects, tables
+from fedray.data.readers.assembly import Found, assemble
 from fedray.data.settings import Data
+
+READERS: dict[str, Callable[[Path, Data], Found]] = {
+    ".npz": npz.read_own,
+    **dict.fromkeys(tables.FORMATS, label_tables.read),
+}
+"""The reader of each file suffix."""
 
 
 def load(data: Data) -> Dataset:
-    return Dataset.complete(_resized(read("data.name", data.name, data.root, data.size), data.size), data.name)
+    """Read a run's data, and cut the splits that it lacks."""
+    return Dataset.complete(assemble(find("data.name", data), data), data)
 
 
 def read(key: str, name: str, root: str | None, size: int | None) -> Source:
-    path = Path(name)
-    if named.is_named(name):
-        return named.read(name, root, size)
-    if references.is_reference(name) and not path.exists():
-        return objects.read(name, references.resolve(name)(), size)
+    """Read a source with only the splits that it has. `key` is the setting that a message names."""
+    data = Data(name=name, root=root, size=size)
+    return assemble(find(key, data), data)
+
+
+def find(key: str, data: Data) -> Found:
+    """Hand a source to the reader of its format."""
+    path = Path(data.name)
+    if named.is_named(data.name):
+        return named.read(data.name, data.root, data.size)
+    if references.is_reference(data.name) and not path.exists():
+        return objects.read(references.resolve(data.name)(), data)
     if path.is_dir():
-        return folders.read_folder(path, size)
+        return folders.read(path, data)
     if not path.exists():
         advice = "Check the path." if path.suffix else suggest(path.name, named.names())
         raise InputError(f"{key}: {path.name} is not a known data set, and there is no {path}. {advice}")
-    if path.suffix.lower() == ".npz":
-        return npz.read(path)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return folders.read_table(path, size)
-    raise InputError(f"{key}: cannot read {path}. Give an .npz, a CSV, a folder of class folders or module:function.")
-
-
-def _resized(source: Source, side: int | None) -> Source:
-    if side is None or set(source.splits["train"].shape[:-1]) == {side}:
-        return source
-    splits = {
-        name: replace(s, array=images.fit_all(s.pixels, s.rows, (side, side, s.shape[-1])), rows=np.arange(len(s)))
-        for name, s in source.splits.items()
-    }
-    return replace(source, splits=splits)
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"{key}: cannot read {path}. Give a folder, module:function, or one of {', '.join(READERS)}.")
+    return READERS[path.suffix.lower()](path, data)

@@ -1,0 +1,240 @@
+"""The one rule that turns any source's labels into numbered classes, or into a 0 or 1 for each class."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedray.base.errors import InputError
+from fedray.data import spelling
+from fedray.data.settings import Data
+
+MAX_CLASSES = 25_000
+
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_MISSING_AMONG_NUMBERS = re.compile(r"-\d+|[-.–—]+|none|unknown|missing")
+_NO_FINDING = ("no finding", "no findings", "none")
+_CERTAIN_SEPARATOR = "|"
+_POSSIBLE_SEPARATORS = (";", ",", "+", "&", "/", " ")
+_LIST_MARKS = " []'\""
+
+
+@dataclass(frozen=True)
+class Labels:
+    numbers: np.ndarray
+    """A class for each image, or a 0 or 1 for each class."""
+    classes: tuple[str, ...]
+    is_labelled: np.ndarray
+    """False for the images that are left out."""
+    notes: list[str]
+
+
+class LabelReader:
+    """Reads the labels of all of a source's splits at once."""
+
+    def __init__(self, data: Data, in_train: np.ndarray, where: Callable[[int], str]) -> None:
+        self.data = data
+        self.in_train = in_train
+        self.where = where
+        self.is_labelled = np.ones(len(in_train), bool)
+        self.notes: list[str] = []
+
+    def read(self, values: np.ndarray, names: Sequence[str] | None) -> Labels:
+        """Number the labels. `names` are those of the columns or of the numbers from 0; for text, their order."""
+        if values.ndim == 2:
+            numbers, classes = self._from_columns(values, names)
+        elif values.dtype.kind == "U":
+            numbers, classes = self._from_text(values, names or ())
+        elif names:
+            numbers, classes = self._from_named_numbers(values, names)
+        else:
+            self._check_whole(values)
+            numbers, classes = self._from_text(as_text(values), ())
+        return Labels(numbers, tuple(classes), self.is_labelled, self.notes)
+
+    def _from_named_numbers(self, values: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, Sequence[str]]:
+        self._check_count(len(names))
+        self._check_whole(values)
+        self._leave_out(~(values >= 0), lambda row: f"has the label {values[row]}, which means that it is missing.")
+        if (unnamed := values >= len(names)).any():
+            row = int(unnamed.argmax())
+            raise InputError(
+                f"{self.where(row)} has the label {values[row]}, but the {len(names)} classes that have names are "
+                "numbered from 0. Mend either."
+            )
+        return np.where(self.is_labelled, values, 0).astype(np.int64), names
+
+    def _from_columns(self, values: np.ndarray, names: Sequence[str] | None) -> tuple[np.ndarray, Sequence[str]]:
+        self._check_count(values.shape[1])
+        names = names or [str(column) for column in range(values.shape[1])]
+        if len(names) != values.shape[1]:
+            raise InputError(f"{self.data.name} has {values.shape[1]} columns of labels, but {len(names)} names.")
+        is_unknown = ~(values >= 0)
+        if (is_invalid := ~(np.isin(values, (0, 1)) | is_unknown).all(axis=1)).any():
+            row = int(is_invalid.argmax())
+            raise InputError(f"{self.where(row)} has the labels {values[row]}. Use a 0 or 1 for each class.")
+        self._leave_out(
+            is_unknown.any(axis=1),
+            lambda row: f"has a missing or uncertain value, not 0 or 1, for {names[is_unknown[row].argmax()]}.",
+        )
+        marks = (values == 1).astype(np.int64)
+        return (marks if self._is_multi_label(marks.sum(axis=1)) else marks.argmax(axis=1)), names
+
+    def _is_multi_label(self, marked: np.ndarray) -> bool:
+        """Decide the task from the number of classes that each row marks. A few odd rows must not decide it."""
+        if self.data.labels == "multi":
+            return True
+        several = (marked > 1) & self.is_labelled
+        blank = (marked == 0) & self.is_labelled
+        is_mostly_one_hot = (several | blank).sum() <= max(1, 0.02 * self.is_labelled.sum())
+        if several.any():
+            if self.data.labels != "single" and not is_mostly_one_hot:
+                return True
+            row = int(several.argmax())
+            raise InputError(
+                f"{self.where(row)} is marked for {marked[row]} classes, where the other rows have one. Mend it, or "
+                "set data.labels=multi if an image can have several."
+            )
+        self._leave_out(
+            blank,
+            lambda _: "is marked for no class, where the other rows have one.",
+            " If it means that nothing was found, set data.labels=multi.",
+        )
+        return False
+
+    def _from_text(self, values: np.ndarray, order: Sequence[str]) -> tuple[np.ndarray, Sequence[str]]:
+        distinct, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+        texts: list[str] = distinct.tolist()
+        is_missing = np.array(self._missing(texts))
+        self._leave_out(is_missing[inverse], lambda row: _no_label(str(values[row])), self._verbatim_advice(texts))
+
+        separator = self._separator([text for text, missing in zip(texts, is_missing) if not missing])
+        is_multi_label = separator is not None
+        parts = [[] if missing else _parts(text, separator) for text, missing in zip(texts, is_missing)]
+        frequencies: Counter[str] = Counter(dict.fromkeys(() if is_multi_label else order, 0))
+        for names, count in zip(parts, counts.tolist()):
+            frequencies.update(dict.fromkeys(names, count))
+        spelt = self._one_spelling(frequencies)
+
+        trained = {spelt[name] for index in np.unique(inverse[self.in_train]) for name in parts[index]}
+        ordered = [] if is_multi_label else [spelt[name] for name in order if not self._missing([name])[0]]
+        classes = list(dict.fromkeys([*ordered, *sorted(sorted(trained), key=spelling.natural)]))
+        self._check_count(len(classes))
+        places = {name: number for number, name in enumerate(classes)}
+        for index, names in enumerate(parts):
+            if unknown := [name for name in names if spelt[name] not in places]:
+                name = self.where(int((inverse == index).argmax()))
+                raise InputError(f"{name} has the label {unknown[0]!r}, which the training split lacks. Mend either.")
+
+        if not is_multi_label:
+            return np.array([places[spelt[names[0]]] if names else 0 for names in parts])[inverse], classes
+        marks = np.zeros((len(parts), len(classes)), np.int64)
+        for index, names in enumerate(parts):
+            marks[index, [places[spelt[name]] for name in names]] = 1
+        return marks[inverse], classes
+
+    def _missing(self, texts: list[str]) -> list[bool]:
+        """Tell which of the distinct labels stand for a missing one. Labels of just −1 and 1 are two classes."""
+        if self.data.labels == "verbatim":
+            return [not text for text in texts]
+        missing = [spelling.is_missing(text) for text in texts]
+        if self.data.labels == "multi" and not self.data.skip_unlabelled:
+            missing = [is_missing and bool(text) for is_missing, text in zip(missing, texts)]
+        forms = [spelling.plain_form(text) for text in texts]
+        present = {form for form, is_missing in zip(forms, missing) if not is_missing}
+        markers = {form for form in present if _MISSING_AMONG_NUMBERS.fullmatch(form)}
+        others = present - markers
+        if len(others) < 2 or not all(_NUMBER.fullmatch(form) for form in others):
+            return missing
+        return [is_missing or form in markers for is_missing, form in zip(missing, forms)]
+
+    def _verbatim_advice(self, texts: list[str]) -> str:
+        if "" in texts:
+            return " If it means that nothing was found, set data.labels=multi." if "|" in "".join(texts) else ""
+        return " If it is the name of a class, set data.labels=verbatim."
+
+    def _separator(self, texts: list[str]) -> str | None:
+        """Find what stands between the classes of one image, if the labels list several."""
+        if self.data.labels in ("single", "verbatim"):
+            return None
+        if any(_CERTAIN_SEPARATOR in text for text in texts):
+            return _CERTAIN_SEPARATOR
+        alone = {spelling.plain_form(text.strip(_LIST_MARKS)) for text in texts}
+        for separator in _POSSIBLE_SEPARATORS:
+            candidates = [(text, _parts(text, separator)) for text in texts if not _NUMBER.fullmatch(text)]
+            combined = [
+                text for text, parts in candidates if len(parts) > 1 and alone >= set(map(spelling.plain_form, parts))
+            ]
+            if len(combined) < max(1, len(texts) / 10):
+                continue
+            if self.data.labels == "multi":
+                return separator
+            raise InputError(
+                f"{self.data.name}: the label {combined[0]!r} is made of other labels. Set data.labels=multi if it "
+                "lists an image's several classes, or data.labels=single if it is one class."
+            )
+        if self.data.labels == "multi":
+            return next((mark for mark in ";," if any(mark in text for text in texts)), _CERTAIN_SEPARATOR)
+        return None
+
+    def _one_spelling(self, frequencies: Counter[str]) -> dict[str, str]:
+        if self.data.labels == "verbatim":
+            return {name: name for name in frequencies}
+        spelt = spelling.commonest_spellings(frequencies)
+        respelt = {name: usual for name, usual in spelt.items() if spelling.tidy(name) != spelling.tidy(usual)}
+        for name, usual in respelt.items():
+            if name.isalpha() and len(name) <= 2 and name.casefold() != "no":  # Letters and genotypes differ by case.
+                raise InputError(
+                    f"{self.data.name} has the labels {usual!r} and {name!r}. Spell them one way, or set "
+                    "data.labels=verbatim if they are two classes."
+                )
+        if respelt:
+            pairs = spelling.listed(f"{name!r} as {usual!r}" for name, usual in respelt.items())
+            self.notes.append(f"Labels with several spellings are one class: {pairs}. See data.labels.")
+        return spelt
+
+    def _leave_out(self, is_missing: np.ndarray, describe: Callable[[int], str], advice: str = "") -> None:
+        """Refuse images with no label, or leave them out where the settings allow that."""
+        if not is_missing.any():
+            return
+        row = int(is_missing.argmax())
+        count = int(is_missing.sum())
+        if not self.data.skip_unlabelled:
+            raise InputError(
+                f"{self.where(row)} {describe(row)} Label it, or set data.skip_unlabelled=true to leave out all such "
+                f"images ({count:,}).{advice}"
+            )
+        self.is_labelled &= ~is_missing
+        self.notes.append(f"Images with no label are left out: {count:,}, such as {self.where(row)}.")
+
+    def _check_whole(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "f" and (is_invalid := np.isinf(values) | (np.abs(values - np.rint(values)) > 0)).any():
+            row = int(is_invalid.argmax())
+            raise InputError(f"{self.where(row)} has the label {values[row]}. Use whole numbers or text.")
+
+    def _check_count(self, classes: int) -> None:
+        if classes > MAX_CLASSES:
+            raise InputError(f"{self.data.name} has {classes:,} classes, which is past the limit of {MAX_CLASSES:,}.")
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Write a column of numbers as text: whole ones with no decimals, and NaN as an empty cell."""
+    if values.dtype.kind in "US":
+        return values.astype(str)
+    distinct, inverse = np.unique(values.astype(np.int64) if values.dtype == bool else values, return_inverse=True)
+    texts = ["" if np.isnan(value) else spelling.without_zero_decimals(str(value)) for value in distinct.tolist()]
+    return np.array(texts)[inverse]
+
+
+def _parts(text: str, separator: str | None) -> list[str]:
+    """Give the classes that one label names."""
+    if separator is None:
+        return [text]
+    parts = (part.strip(_LIST_MARKS) for part in text.split(separator))
+    return [part for part in parts if part and spelling.plain_form(part) not in _NO_FINDING]
+
+
+def _no_label(text: str) -> str:
+    return f"has the label {text!r}, which usually means that it is missing." if text else "has an empty label."

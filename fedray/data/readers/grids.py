@@ -1,0 +1,22 @@
+"""What a format of table gives: cells of text, before any header has been found."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+TITLE_LINES = 30
+"""The header must be among this many first lines."""
+
+Line = tuple[int, list[str]]
+"""A line's number from 1, and its cells."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One way to see a file as cells: a CSV split at one delimiter, or one sheet of a workbook."""
+
+    top: list[Line]
+    """The lines that may be the header."""
+    below: Callable[[int], Iterable[Line]]
+    """This function gives the lines after the one with the given number."""
+    delimiter: str | None = None
+    sheet: str | None = None

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -95,31 +95,27 @@ class Predictor:
         return paths
 
     def _from_files(self, paths: list[Path]) -> np.ndarray:
+        """Pass files through the model one by one, so that not even rounding depends on the other files."""
         full_depth = self.about.get("decoder") == "full"  # A run that names no decoder was trained on Pillow's.
 
-        def prepared(path: Path) -> torch.Tensor:
+        def logits_of(path: Path) -> np.ndarray:
             pixels = images.read(path, str(path), full_depth)[None]
-            return self._prepared(pixels, np.arange(1), lambda _: str(path))
+            return self._logits(self._prepared(pixels, np.arange(1), lambda _: str(path)))
 
-        with warnings.catch_warnings(action="ignore"):
-            return self._chances(len(paths), lambda rows: torch.cat([prepared(paths[row]) for row in rows]))
+        logits = []
+        with warnings.catch_warnings(action="ignore"), progress_bar("Predicting", len(paths)) as advance:
+            for path in paths:
+                logits.append(logits_of(path))
+                advance(1)
+        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
 
     def _from_array(self, pixels: np.ndarray) -> np.ndarray:
         if not len(pixels):
             raise InputError("There are no images to predict on.")
-        return self._chances(len(pixels), lambda rows: self._prepared(pixels, rows, "Image {}".format))
-
-    def _chances(self, count: int, batch_of: Callable[[np.ndarray], torch.Tensor]) -> np.ndarray:
-        logits = []
-        with progress_bar("Predicting", count) as advance:
-            for rows in self._batches(count):
-                logits.append(self._logits(batch_of(rows)))
-                advance(len(rows))
-        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
-
-    def _batches(self, count: int) -> Iterator[np.ndarray]:
         step = max(1, _PIXELS_IN_A_BATCH // math.prod(self.preprocessing.size))
-        return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+        batches = np.split(np.arange(len(pixels)), range(step, len(pixels), step))
+        logits = [self._logits(self._prepared(pixels, rows, "Image {}".format)) for rows in batches]
+        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
 
     def _prepared(self, pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> torch.Tensor:
         """Give some images in the shape and on the scale that the model was trained on, or refuse them."""

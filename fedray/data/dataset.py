@@ -191,8 +191,9 @@ class Dataset:
         began = Scale.of_run(about)
 
         def rescaled(split: Split) -> Split:
-            was_converted = split.value_range != self.scale.value_range
-            return split if was_converted else replace(split, value_range=began.value_range, clip=began.clip)
+            is_bytes_among_deep = split.pixels.dtype == np.uint8 and self.train.pixels.dtype != np.uint8
+            has_own_range = is_bytes_among_deep or split.value_range != self.scale.value_range
+            return split if has_own_range else replace(split, value_range=began.value_range, clip=began.clip)
 
         splits = {name: rescaled(split) for name, split in self.splits.items()}
         return replace(self, splits=splits, classes=tuple(about["classes"]), scale=began)

@@ -15,6 +15,8 @@ MAX_CLASSES = 25_000
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _MISSING_AMONG_NUMBERS = re.compile(r"-\d+|[-.–—]+|none|unknown|missing")
+_CASE_MAY_MATTER = re.compile(r"([^\W\d_])\1?", re.IGNORECASE)
+"""Letters such as `a` and `A`, and genotypes such as `Aa` and `AA`, can be different classes."""
 _NO_FINDING = ("no finding", "no findings", "none")
 _CERTAIN_SEPARATOR = "|"
 _POSSIBLE_SEPARATORS = (";", ",", "+", "&", "/", " ")
@@ -57,7 +59,8 @@ class LabelReader:
     def _from_named_numbers(self, values: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, Sequence[str]]:
         self._check_count(len(names))
         self._check_whole(values)
-        self._leave_out(~(values >= 0), lambda row: f"has the label {values[row]}, which means that it is missing.")
+        is_missing = np.isnan(values) | (values < 0)
+        self._leave_out(is_missing, lambda row: f"has the label {values[row]}, which means that it is missing.")
         if (unnamed := values >= len(names)).any():
             row = int(unnamed.argmax())
             raise InputError(
@@ -71,7 +74,7 @@ class LabelReader:
         names = names or [str(column) for column in range(values.shape[1])]
         if len(names) != values.shape[1]:
             raise InputError(f"{self.data.name} has {values.shape[1]} columns of labels, but {len(names)} names.")
-        is_unknown = ~(values >= 0)
+        is_unknown = np.isnan(values) | (values < 0)
         if (is_invalid := ~(np.isin(values, (0, 1)) | is_unknown).all(axis=1)).any():
             row = int(is_invalid.argmax())
             raise InputError(f"{self.where(row)} has the labels {values[row]}. Use a 0 or 1 for each class.")
@@ -185,7 +188,7 @@ class LabelReader:
         spelt = spelling.commonest_spellings(frequencies)
         respelt = {name: usual for name, usual in spelt.items() if spelling.tidy(name) != spelling.tidy(usual)}
         for name, usual in respelt.items():
-            if name.isalpha() and len(name) <= 2 and name.casefold() != "no":  # Letters and genotypes differ by case.
+            if _CASE_MAY_MATTER.fullmatch(name):
                 raise InputError(
                     f"{self.data.name} has the labels {usual!r} and {name!r}. Spell them one way, or set "
                     "data.labels=verbatim if they are two classes."

@@ -88,12 +88,13 @@ class Scale:
         levels = _not_blank(levels)
         low = -_upper_bulk(-levels[:, 0])
         high = _upper_bulk(levels[:, 1])
-        for black, white in USUAL_RANGES:
+        may_be_normalised = dtype.kind == "f" and -NORMALISED_CLIP < low < 0 and high < NORMALISED_CLIP
+        for black, white in (UNIT_RANGE,) if may_be_normalised else USUAL_RANGES:
             holds = low >= -0.05 * min(white, high) and high <= 1.25 * white
             is_filled = high - low >= white / 16
             if holds and is_filled:
                 return cls((black, white), OUTLIER_CLIP, extent=extent)
-        if dtype.kind == "f" and -NORMALISED_CLIP < low < 0 and high < NORMALISED_CLIP:
+        if may_be_normalised:
             is_centred = low >= -1.01 and high <= 1.01
             return cls(CENTRED_RANGE, NORMALISED_CLIP, normalised=not is_centred, extent=extent)
         return cls((low, high if high > low else low + 1), OUTLIER_CLIP, extent=extent)
@@ -144,7 +145,7 @@ class Scale:
         span = high - low
         is_signed = low < -0.1 * span
         too_high = highs > high + span
-        too_low = lows < low - (span if is_signed else span / 4)
+        too_low = lows < low - (span if is_signed else span / 8)
         too_dim = (peaks > 0) & (peaks < min(extent.dimmest_peak / 2, max(high, -low) / 10))
         lost_its_sign = (extent.highest_low < -0.1 * span) & (lows >= 0) & (highs > lows)
         return too_high | too_low | too_dim | lost_its_sign
@@ -153,7 +154,7 @@ class Scale:
         """Give each further image its black and white, from that image alone, or NaN where they cannot be told."""
         if dtype == np.uint8:
             own_range = self.value_range if trained_dtype == np.uint8 else BYTE_RANGE
-            is_usable = not self.normalised or self.normalisation is not None
+            is_usable = trained_dtype == np.uint8 or not self.normalised or self.normalisation is not None
             return np.full((len(levels), 2), own_range if is_usable else np.nan)
         candidates = [self.value_range]
         if dtype == np.uint16 and self.value_range in (UNIT_RANGE, BYTE_RANGE, CENTRED_RANGE) and not self.normalised:
@@ -162,7 +163,7 @@ class Scale:
         for candidate in reversed(candidates):
             ranges[~self.is_foreign(converted(levels, candidate, self.value_range))] = candidate
         if dtype.kind in "fb" and trained_dtype == np.uint8:
-            ranges[(levels[:, 0] >= -0.05) & (levels[:, 1] <= 1.25)] = UNIT_RANGE
+            ranges[(levels[:, 0] >= -0.05) & (levels[:, 1] <= 1.25)] = np.divide(self.value_range, 255)
             ranges[(levels[:, 0] < -0.05) & (levels[:, 1] < NORMALISED_CLIP)] = np.nan
         return ranges
 
@@ -171,10 +172,9 @@ class Scale:
         if dtype == np.uint8:
             return None if self.normalised else BYTE_RANGE
         if trained_dtype == np.uint8:
-            own_range = Scale.of_images(levels, dtype)
-            is_usual = own_range.value_range in (*USUAL_RANGES, CENTRED_RANGE) and not own_range.normalised
-            if is_usual:
-                return own_range.value_range
+            own = Scale.of_images(levels, dtype)
+            if own.value_range in (*USUAL_RANGES, CENTRED_RANGE) and not own.normalised:
+                return own.value_range
         levels = _not_blank(levels)
         extent = self.extent or self._assumed_extent()
         if len(levels) >= 10 and levels.min() >= 0 and extent.lowest < -0.2 * (extent.highest - extent.lowest):

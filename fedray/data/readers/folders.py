@@ -20,7 +20,13 @@ def read(root: Path, data: Data) -> Found:
     walk = _Walk()
     walk.visit(folder, layouts.levels_of(folder, data.layout), {})
     skipped = [f"{count:,} {suffix} files are not images, and are not used." for suffix, count in walk.skipped.items()]
-    return samples.decode(root, walk.samples, data, [*walk.notes, *skipped])
+    notes = [*walk.notes, *skipped]
+    if walk.unnamed_folders and data.layout is None:
+        notes.append(
+            f"The names of the folders inside the classes, such as {walk.unnamed_folders[0].path}, are not used. If "
+            "they are patients, set data.layout=class/patient to keep each patient in one split."
+        )
+    return samples.decode(root, walk.samples, data, notes)
 
 
 class _Walk:
@@ -30,6 +36,7 @@ class _Walk:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self.skipped: Counter[str] = Counter()
+        self.unnamed_folders: list[Folder] = []
 
     def visit(self, folder: Folder, levels: list[str], names: dict[str, str]) -> None:
         """Collect below a folder, given the levels that are left and the names that the levels above it gave."""
@@ -76,6 +83,8 @@ class _Walk:
             raise InputError(f"{folder.path} holds no images ({', '.join(sorted(images.SUFFIXES))}). Remove it.")
         self.samples += found
         self.skipped += folder.other_files()
+        if len(folder.sample_folders) > 1:
+            self.unnamed_folders += folder.sample_folders
 
 
 def _is_unlabelled(folder: Folder) -> bool:

@@ -61,7 +61,8 @@ def to_array(image: Image.Image, full_depth: bool) -> np.ndarray:
         image = ImageOps.exif_transpose(image)
     if _is_deep_grey(image):
         pixels = np.asarray(image)[..., None]
-        pixels = pixels.astype(pixels.dtype.newbyteorder("="))
+        is_16_bit_pgm = image.format == "PPM" and image.mode == "I"
+        pixels = pixels.astype(np.uint16 if is_16_bit_pgm else pixels.dtype.newbyteorder("="))
         if full_depth and tags.get(_TAGS.PhotometricInterpretation) == _WHITE_IS_ZERO:
             return (np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1) - pixels
         return pixels

@@ -68,6 +68,11 @@ def _is_wrapper(folder: Folder) -> bool:
 
 def _inferred(parent: Folder, has_splits: bool) -> list[str]:
     """Take the folders in `parent` for classes, unless names repeat below them, as classes do below sites."""
+    if parent.sample_folders != parent.folders:
+        raise InputError(
+            f"{parent.path} holds images beside masks, and no classes. List the images with their labels in a table, "
+            "or set data.layout=class if these two are the classes."
+        )
     branches = [[folder] for folder in parent.folders]
     between: list[str] = []
     while len(branches) > 1:
@@ -101,6 +106,6 @@ def _question(parent: Folder, shared: list[str], between: list[str]) -> str:
     outer_classes = "/".join(["class", *_up_to_split(between)])
     return (
         f"{parent.path}: the folders {outer} hold folders of the same names ({inner}), so either could be the classes. "
-        f"If the inner ones are, set data.layout=site/{below_sites} or data.layout=patient/{below_sites}. "
+        f"If the inner ones are, set data.layout=site/{below_sites}, with patient or any for site where that fits. "
         f"If the outer ones are, set data.layout={outer_classes}."
     )

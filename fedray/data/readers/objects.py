@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from fedray.data.readers.arrays import channels_last
 from fedray.data.readers.assembly import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.stacking import Stack
+from fedray.data.readers.torch_datasets import Names
 from fedray.data.settings import Columns, Data
 
 _IN_ORDER = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
@@ -43,12 +44,22 @@ def read(given: Any, data: Data) -> Found:
         return Found(raws, list(map(str, columns)) if len(columns) > 1 else None, notes)
 
     train = readers["train"]
-    classes = train.classes()
-    if classes and len(set(classes)) == len(classes) and train.is_named():
-        for split, raw in raws.items():
-            own_names = readers[split].names if split in readers and readers[split].is_named() else None
-            raws[split] = replace(raw, labels=_named(raw, own_names or [train.names[0]] * len(raw.rows)))
     normalisation = torch_datasets.normalisation(torch_datasets.origin(train.dataset, 0)[0])
+    train_names = train.names_of_items()
+    if train_names is None or raws["train"].labels.dtype.kind == "U":
+        return Found(raws, None, notes, normalisation)
+    classes = train_names[0]
+    has_one_number = raws["train"].labels.size == len(train_names)
+    if has_one_number and len(set(classes)) == len(classes):
+        raws["train"] = _named(raws["train"], train_names)
+        if torch_datasets.origin(train.dataset, 0)[0] is not train.dataset and train.own_names is None:
+            classes = _occurring(raws["train"].labels, train_names)
+        for split in raws.keys() - {"train"}:
+            own_names = readers[split].names_of_items() if split in readers else None
+            raw = raws[split]
+            raws[split] = _named(
+                raw, own_names if own_names and _fit(raw, own_names) else train_names[:1] * len(raw.rows)
+            )
     return Found(raws, classes, notes, normalisation)
 
 
@@ -83,12 +94,11 @@ class _Items:
         self.dataset = dataset
         self.data = data
         self.labels: list[Any] = [None] * len(dataset)
-        self.names: list[Sequence[str] | None] = [None] * len(dataset)
-        """For each item, the names of its own dataset's class numbers."""
+        self.own_names = torch_datasets.class_names(dataset, None)
         self.sites: dict[int, Any] = {}
         self.patients: dict[int, Any] = {}
         self.unused_keys: dict[str, None] = {}
-        self._names_by_origin: dict[int, list[str] | None] = {}
+        self.label_keys: tuple[str, ...] = ()
 
     def where(self, row: int) -> str:
         return f"{self.name} item {row}"
@@ -106,49 +116,43 @@ class _Items:
         return stack
 
     def raw(self, stack: Stack) -> Raw:
-        rows = np.arange(len(self.labels))
+        rows = range(len(self.labels))
         sites = _column([self.sites.get(row) for row in rows]) if self.sites else None
         patients = _column([self.patients.get(row) for row in rows]) if self.patients else None
-        return Raw(stack.finish(self.data), rows, _column(self.labels), sites, patients)
+        return Raw(stack.finish(self.data), np.array(rows), _column(self.labels), sites, patients)
 
-    def is_named(self) -> bool:
-        """Tell whether each item has one class number, and names for such numbers."""
-        return all(self.names) and all(np.size(label) == 1 and _is_number(label) for label in self.labels)
-
-    def classes(self) -> list[str] | None:
-        """Give the classes in the dataset's own order. A part of a dataset has only those that occur in it."""
-        if not all(self.names):
-            return None
-        distinct = list(self._names_by_origin.values())
-        is_whole = torch_datasets.origin(self.dataset, 0)[0] is self.dataset
-        if is_whole or not self.is_named():
-            return distinct[0]
-        pairs = zip(self.names, _column(self.labels).ravel().tolist())
-        occurring = {names[int(number)] for names, number in pairs if names and 0 <= number < len(names)}
-        ordered = [name for names in distinct for name in names or () if name in occurring]
-        return ordered if len(distinct) == 1 else sorted(occurring)
+    def names_of_items(self) -> list[Names] | None:
+        """Give for each item the names of its class numbers or columns, if every item has such names."""
+        if len(self.label_keys) > 1:
+            return [self.label_keys] * len(self.labels)
+        label_key = self.label_keys[0] if self.label_keys else None
+        by_maker: dict[int, Names | None] = {}
+        found = []
+        for row, label in enumerate(self.labels):
+            maker, makers_row = torch_datasets.origin(self.dataset, row)
+            if id(maker) not in by_maker:
+                by_maker[id(maker)] = self.own_names or torch_datasets.class_names(maker, label_key)
+            names = by_maker[id(maker)]
+            if names is None or torch_datasets.is_renumbered(maker, makers_row, label):
+                return None
+            found.append(names)
+        return found
 
     def _read(self, row: int) -> np.ndarray:
         item = self.dataset[row]
-        label_key = None
         if isinstance(item, Mapping):
-            image, label, label_key = self._from_dictionary(item, row)
+            image, label = self._from_dictionary(item, row)
         elif isinstance(item, tuple | list) and len(item) >= 2:
             image, label = item[:2]
         else:
             raise InputError(f"{self.where(row)} must be a pair (image, label), or a dictionary with those keys.")
         self.labels[row] = _plain(label)
-        origin, origin_row = torch_datasets.origin(self.dataset, row)
-        if id(origin) not in self._names_by_origin:
-            self._names_by_origin[id(origin)] = torch_datasets.class_names(origin, label_key)
-        if not torch_datasets.is_renumbered(origin, origin_row, self.labels[row]):
-            self.names[row] = self._names_by_origin[id(origin)]
         if isinstance(image, Image.Image):
             return images.to_array(image, full_depth=self.data.decoder == "full")
         return channels_last(np.asarray(image)[None], self.where(row), self.data.shape)[0]
 
-    def _from_dictionary(self, item: Mapping[str, Any], row: int) -> tuple[Any, Any, str]:
-        """Give an item's image, its label and the label's key, and keep its site and patient."""
+    def _from_dictionary(self, item: Mapping[str, Any], row: int) -> tuple[Any, Any]:
+        """Give an item's image and its label, and keep its site and patient."""
         columns = self.data.columns or Columns()
         image_key = columns.path or next((key for key in _IMAGE_KEYS if key in item), "image")
         label = columns.label or next((key for key in _LABEL_KEYS if key in item), "label")
@@ -166,10 +170,9 @@ class _Items:
                 column[row] = _plain(item[key])
         used = (image_key, *label_keys, site_key, patient_key)
         self.unused_keys.update((str(key), None) for key in item if key not in used)
-        if len(label_keys) == 1:
-            return item[image_key], item[label_keys[0]], label_keys[0]
-        self._names_by_origin[id(torch_datasets.origin(self.dataset, row)[0])] = list(label_keys)
-        return item[image_key], [_plain(item[key]) for key in label_keys], label_keys[0]
+        self.label_keys = label_keys
+        labels = [_plain(item[key]) for key in label_keys]
+        return item[image_key], labels if len(labels) > 1 else labels[0]
 
 
 def _stacks(readers: dict[str, _Items], data: Data) -> dict[str, Stack]:
@@ -188,17 +191,30 @@ def _common_form(forms: list[Form], data: Data) -> Form:
     return stacking.common_form(forms, data, largest_kept_side=math.inf)
 
 
-def _named(raw: Raw, names: Sequence[Sequence[str] | None]) -> np.ndarray:
+def _fit(raw: Raw, names: list[Names]) -> bool:
+    """Tell whether a split's class numbers all have names. If not, they must be the training split's numbers."""
+    return raw.labels.dtype.kind != "U" and not any(np.max(label) >= len(own) for label, own in zip(raw.labels, names))
+
+
+def _named(raw: Raw, names: list[Names]) -> Raw:
     """Put names in the place of class numbers, since two datasets may number the same classes differently."""
     if raw.labels.dtype.kind not in "biuf" or raw.labels.size != len(raw.labels):
-        return raw.labels
+        return raw
     texts = []
-    for row, (number, known) in enumerate(zip(raw.labels.ravel().tolist(), names)):
-        is_missing = not number >= 0
-        if known is None or (not is_missing and number not in range(len(known))):
+    for row, (number, own) in enumerate(zip(raw.labels.ravel().tolist(), names)):
+        is_missing = math.isnan(number) or number < 0
+        if not is_missing and number not in range(len(own)):
             raise InputError(f"{raw.images.where(row)} has the label {number}, for which its dataset has no class.")
-        texts.append("" if is_missing else known[int(number)])
-    return np.array(texts)
+        texts.append("" if is_missing else own[int(number)])
+    return replace(raw, labels=np.array(texts))
+
+
+def _occurring(labels: np.ndarray, names: list[Names]) -> Names:
+    """Give the classes of a part, or of a join, of datasets: those that occur, in the order that the datasets share."""
+    occurring = set(labels.tolist())
+    if any(own is not names[0] and own != names[0] for own in names):
+        return ()
+    return tuple(name for name in names[0] if name in occurring)
 
 
 def _plain(value: Any) -> Any:

@@ -47,6 +47,11 @@ class _Header:
     def names(self) -> list[str]:
         return [_column_name(title) for title in self.titles]
 
+    @property
+    def words(self) -> int:
+        """The number of cells with a letter in them. A header has the most."""
+        return sum(any(map(str.isalpha, title)) for title in self.titles)
+
 
 class Table:
     """The rows below the first line that names all the required columns, in any order and letter case.
@@ -118,7 +123,7 @@ def _find_header(path: Path, needed: list[str], sheet: str | None) -> _Header:
     if not headers:
         if not lines:
             raise InputError(f"{path} is empty.")
-        nearest = min(lines, key=lambda line: (len(missing(line)), -sum(map(bool, line.titles))))
+        nearest = min(lines, key=lambda line: (len(missing(line)), -line.words))
         found = spelling.listed(title[:40] for title in nearest.titles if title)
         raise ColumnError(
             f"{path} has no column named {missing(nearest)[0]}. Its header must name {', '.join(needed)}; "

@@ -1,32 +1,38 @@
 """What a PyTorch or Hugging Face dataset says about itself: its classes' names, and how it normalises."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedray.data.scale import Normalisation
 
+Names = tuple[str, ...]
+
 
 def origin(dataset: Any, row: int) -> tuple[Any, int]:
-    """Follow an item through any `Subset` and `ConcatDataset`, to the dataset that makes it and its row there."""
-    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+    """Follow an item through any `Subset` and `ConcatDataset`, to the dataset that makes it and its row there.
+
+    A subclass that has its own `__getitem__` may change the labels, so it counts as the item's maker.
+    """
+    getter = getattr(type(dataset).__getitem__, "__qualname__", "")
+    if getter == "Subset.__getitem__":
         return origin(dataset.dataset, int(dataset.indices[row]))
-    if hasattr(dataset, "cumulative_sizes") and hasattr(dataset, "datasets"):
+    if getter == "ConcatDataset.__getitem__":
         part = bisect.bisect_right(dataset.cumulative_sizes, row)
         start = dataset.cumulative_sizes[part - 1] if part else 0
         return origin(dataset.datasets[part], row - start)
     return dataset, row
 
 
-def class_names(dataset: Any, label_key: str | None) -> list[str] | None:
+def class_names(dataset: Any, label_key: str | None) -> Names | None:
     """Give the names of a dataset's class numbers, from torchvision's `classes` or Hugging Face's `features`."""
     names = getattr(dataset, "classes", None)
     features = getattr(dataset, "features", None)
     if names is None and isinstance(features, Mapping):
         names = getattr(features.get(label_key), "names", None)
-    return list(map(str, names)) if hasattr(names, "__len__") and names is not None and len(names) else None
+    return tuple(map(str, names)) if isinstance(names, Collection) and len(names) else None
 
 
 def is_renumbered(dataset: Any, row: int, label: Any) -> bool:

@@ -193,6 +193,15 @@ class Scale:
         bulk = Extent(low, high, dimmest_peak=float(np.abs(typical).max()) / 5, highest_low=0)
         return replace(self, extent=bulk).is_foreign(levels)
 
+    def second_scale(self, levels: np.ndarray) -> np.ndarray:
+        """Mark the dim images, if the images fall into two large groups as far apart as 12 bits are from 16."""
+        peaks = _peaks(levels)
+        is_dim = (peaks > 0) & (peaks <= 1.25 * max(map(abs, self.value_range)) / 16)
+        is_bright = (peaks > 0) & ~is_dim
+        are_large = min(is_dim.sum(), is_bright.sum()) > max(2, len(levels) // 20)
+        are_apart = are_large and peaks[is_bright].min() >= 2 * peaks[is_dim].max()
+        return is_dim & (are_apart and not self.normalised)
+
     def _assumed_extent(self) -> Extent:
         """Stand in for the extent of a run that recorded only its range."""
         if self.value_range == CENTRED_RANGE:

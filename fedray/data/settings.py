@@ -55,8 +55,10 @@ class Data(Section):
     layout: str | None = Field(
         None, description="What each level of folders is, such as `site/class`: class, site, patient, split or any."
     )
-    labels: Literal["single", "multi", "verbatim"] | None = Field(
-        None, description="An image has one class, or any number; or else each spelling is a class, even `NA`."
+    labels: Literal["single", "multi", "verbatim", "numbers"] | None = Field(
+        None,
+        description="`single` or `multi` classes an image; `verbatim`: each spelling is a class, even `NA`; "
+        "`numbers`: Datasets' class numbers are not matched by name.",
     )
     skip_unlabelled: bool = Field(False, description="Leave out images whose label is missing, rather than refuse.")
 

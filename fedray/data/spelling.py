@@ -9,6 +9,9 @@ _MISSING = re.compile(r"|na|n/a|n\.a\.|nan|null|<na>|\?+|#(n/a|nv|value!|ref!|di
 _DIGITS = re.compile(r"(\d+)")
 _ZERO_DECIMALS = re.compile(r"^([+-]?\d+)[.,]0+$")
 _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
+_STRAY_MARKS = re.compile(r"[\x00\u00ad\u200b\u200e\u200f\ufeff]|(?<=\w)\.$")
+"""Characters that cannot be seen, and a full stop at the end."""
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ']\d{3})+")
 _WORD_BREAKS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 
 
@@ -24,7 +27,9 @@ def without_zero_decimals(text: str) -> str:
 
 def plain_form(name: str) -> str:
     """Give what a name's spellings have in common: `No_Finding` and `no finding`, or `7`, `007` and `7.0`."""
-    text = unicodedata.normalize("NFKC", name).strip().casefold().replace("−", "-")
+    text = _STRAY_MARKS.sub("", unicodedata.normalize("NFKC", name).strip().casefold().replace("−", "-"))
+    if _THOUSANDS.fullmatch(text):
+        return re.sub(r"\D", "", text)
     return _LEADING_ZEROS.sub("", without_zero_decimals(_WORD_BREAKS.sub(" ", text)))
 
 

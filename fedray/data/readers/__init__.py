@@ -1,4 +1,4 @@
 """Each format of data has one reader here, and `sources.py` lists them.
 
-A reader gives what it found as it found it. `assembly.py` then applies the rules for labels and pixels to all alike.
+A reader gives a `Found`, as in `found.py`. `assembly.py` then applies the rules for labels and pixels to all alike.
 """

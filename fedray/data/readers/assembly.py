@@ -2,61 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from fedray.base.errors import InputError
-from fedray.data import scale, spelling
-from fedray.data.dataset import Source, Split, opened
+from fedray.data import spelling
+from fedray.data.dataset import Source, Split
 from fedray.data.labels import LabelReader, Labels, as_text
 from fedray.data.readers import arrays
-from fedray.data.scale import Normalisation, Range, Scale
+from fedray.data.readers.found import Found, Raw
+from fedray.data.readers.scaling import Scaling
 from fedray.data.settings import Data
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-_MEASURED_BYTE_IMAGES = 256
-
-
-@dataclass(frozen=True)
-class Images:
-    """An image store as a reader made it."""
-
-    array: np.ndarray | Path
-    where: Callable[[int], str]
-    """This function names a row in a message."""
-    levels: np.ndarray | None = None
-    """Each row's levels, where the reader measured them before it resized the images."""
-    value_range: Range | None = None
-    """The range that images of several depths were brought onto."""
-
-
-@dataclass(frozen=True)
-class Raw:
-    """One split as it was read."""
-
-    images: Images
-    rows: np.ndarray
-    labels: np.ndarray
-    sites: np.ndarray | None = None
-    patients: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class Found:
-    """All that a reader found in a source."""
-
-    splits: dict[str, Raw]
-    classes: Sequence[str] | None = None
-    """The names of the label columns or of the numbers from 0, or else the order of labels that are text."""
-    notes: list[str] = field(default_factory=list)
-    normalisation: Normalisation | None = None
 
 
 def assemble(found: Found, data: Data) -> Source:
@@ -82,10 +39,11 @@ def assemble(found: Found, data: Data) -> Source:
         raise InputError(f"{data.name} has no training image with a label.")
 
     images = {name: raws[name].images for name in splits}
-    chosen, splits, scale_notes = _scaled(splits, images, found.normalisation, data)
-    notes = [*found.notes, *labels.notes, *site_notes, *patient_notes, *scale_notes]
-    source = Source(splits, labels.classes, notes, chosen, {name: store.where for name, store in images.items()})
-    return _in_one_shape(source, data)
+    scaling = Scaling(splits, images, found.normalisation, data)
+    splits = {name: scaling.apply(name) for name in splits}
+    notes = [*found.notes, *labels.notes, *site_notes, *patient_notes, *scaling.notes]
+    where = {name: store.where for name, store in images.items()}
+    return _in_one_shape(Source(splits, labels.classes, notes, scaling.scale, where), data)
 
 
 def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data) -> Labels:
@@ -143,67 +101,6 @@ def _spelt_once(
         return columns, []
     respelt = {name: np.array([spelt[value] for value in column.tolist()]) for name, column in texts.items()}
     return columns | respelt, [f"Names with several spellings are one {role}: {spelling.listed(changes, 5)}."]
-
-
-def _scaled(
-    splits: dict[str, Split], images: dict[str, Images], normalisation: Normalisation | None, data: Data
-) -> tuple[Scale, dict[str, Split], list[str]]:
-    """Choose the scale from the training split, and put every split on it. Gives the scale, the splits and notes."""
-    dtypes = {name: split.pixels.dtype for name, split in splits.items()}
-    levels = {name: _levels(split, images[name]) for name, split in splits.items()}
-    is_all_bytes = all(dtype == np.uint8 for dtype in dtypes.values())
-    if data.scale is not None and (is_all_bytes or dtypes["train"] != np.uint8):
-        chosen = Scale.of_setting(data.scale, levels["train"])
-    else:
-        chosen = Scale.of_images(levels["train"], dtypes["train"])
-        if images["train"].value_range:
-            chosen = Scale(images["train"].value_range, scale.OUTLIER_CLIP, extent=chosen.extent)
-    if normalisation and not isinstance(data.scale, tuple):
-        chosen = Scale(scale.CENTRED_RANGE, normalised=True, normalisation=normalisation, extent=chosen.extent)
-
-    def on_scale(name: str) -> Split:
-        split = splits[name]
-        is_bytes = dtypes[name] == np.uint8
-        if name == "train" or is_all_bytes:
-            return replace(split, value_range=chosen.value_range, clip=chosen.clip)
-        if data.scale is not None:
-            given = Scale() if is_bytes else Scale.of_setting(data.scale, levels[name])
-            return replace(split, value_range=given.value_range, clip=given.clip)
-        value_range = images[name].value_range
-        if value_range in (None, chosen.value_range):
-            value_range = chosen.range_of_split(levels[name], dtypes[name], dtypes["train"])
-        if value_range is None:
-            raise InputError(
-                f"{data.name}: the {name} images are on another scale than the training images: their pixels run from "
-                f"{_typical(levels[name])}, not {_typical(levels['train'])}. Scale them alike or, if they are, say "
-                "so with data.scale=[black,white] or data.scale=normalised."
-            )
-        return replace(split, value_range=value_range, clip=None if is_bytes else chosen.clip or scale.OUTLIER_CLIP)
-
-    notes = []
-    splits = {name: on_scale(name) for name in splits}
-    for name, split in splits.items():
-        if split.value_range != chosen.value_range:
-            black, white = split.value_range
-            notes.append(f"The {name} images have another depth: there {black:.5g} is black and {white:.5g} is white.")
-        elif dtypes[name] != np.uint8 and data.scale is None and (is_odd := chosen.is_odd(levels[name])).any():
-            names = spelling.listed(map(images[name].where, split.rows[is_odd].tolist()), 3)
-            notes.append(f"{name} images that are far brighter or darker than the rest, as on another scale: {names}.")
-    return chosen, splits, notes
-
-
-def _levels(split: Split, images: Images) -> np.ndarray:
-    """Measure a split. An 8-bit one states its own scale, so a sample of its images is enough."""
-    if images.levels is not None:
-        return images.levels[split.rows]
-    pixels = opened(images.array)
-    step = max(1, len(split) // _MEASURED_BYTE_IMAGES) if pixels.dtype == np.uint8 else 1
-    return scale.measure(pixels, split.rows[::step], images.where)
-
-
-def _typical(levels: np.ndarray) -> str:
-    low, high = np.median(levels, axis=0)
-    return f"about {low:.4g} to {high:.4g}"
 
 
 def _in_one_shape(source: Source, data: Data) -> Source:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedray.base.errors import InputError
 from fedray.base.files import read_text
 from fedray.data.readers import images, layouts, samples
-from fedray.data.readers.assembly import Found
+from fedray.data.readers.found import Found
 from fedray.data.readers.samples import Sample
 from fedray.data.readers.tree import Folder
 from fedray.data.settings import Data

@@ -7,17 +7,16 @@ from pathlib import Path
 from fedray.base.errors import InputError
 from fedray.data import spelling
 from fedray.data.readers import listed_files, samples
-from fedray.data.readers.assembly import SPLIT_NAMES, Found
+from fedray.data.readers.found import SPLIT_NAMES, Found
 from fedray.data.readers.samples import Sample
 from fedray.data.readers.tables import ColumnError, Row, Table
 from fedray.data.settings import Columns, Data
 
 _MARKS = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x"), 1.0),
-    **dict.fromkeys(("0", "false", "no", "n", ""), 0.0),
-    "-1": math.nan,
+    **dict.fromkeys(("true", "yes", "y", "x"), 1.0),
+    **dict.fromkeys(("false", "no", "n", ""), 0.0),
 }
-"""What a cell in a class's own column can say. CheXpert writes −1 for uncertain."""
+"""The words that a cell in a class's own column can hold."""
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
 
 
@@ -92,14 +91,16 @@ def _name(row: Row, column: str) -> str | None:
 
 
 def _mark(row: Row, column: str, title: str) -> float:
-    """Give a cell of a class's own column as 0 or 1, or as NaN where it is missing or uncertain."""
+    """Give a cell of a class's own column as a number, or as NaN where it is missing."""
     cell = row.cells[column]
-    mark = _MARKS.get(cell, _MARKS.get(spelling.plain_form(cell)))
-    if mark is not None:
-        return mark
-    if spelling.is_missing(cell):
-        return math.nan
-    raise row.error(f"{title} is {cell!r}. In a class's own column, write 1 or 0.")
+    if cell.lower() in _MARKS:
+        return _MARKS[cell.lower()]
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        if spelling.is_missing(cell):
+            return math.nan
+        raise row.error(f"{title} is {cell!r}. In a class's own column, write 1 or 0.") from None
 
 
 def _notes(table: Table, classes: dict[str, str]) -> list[str]:

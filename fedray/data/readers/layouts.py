@@ -5,7 +5,7 @@ from collections import Counter
 
 from fedray.base.errors import InputError
 from fedray.data import spelling
-from fedray.data.readers.assembly import SPLIT_NAMES
+from fedray.data.readers.found import SPLIT_NAMES
 from fedray.data.readers.tree import Folder
 
 

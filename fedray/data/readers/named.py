@@ -12,7 +12,7 @@ import numpy as np
 from fedray.base.errors import InputError
 from fedray.data.readers import npz
 from fedray.data.readers.arrays import channels_last
-from fedray.data.readers.assembly import Found, Images, Raw
+from fedray.data.readers.found import Found, Images, Raw
 
 TORCHVISION = {
     "mnist": "MNIST",

@@ -13,7 +13,7 @@ from fedray.base.errors import InputError
 from fedray.data import cache, spelling
 from fedray.data.dataset import opened
 from fedray.data.readers.arrays import Shape, channels_last
-from fedray.data.readers.assembly import SPLIT_NAMES, Found, Images, Raw
+from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.settings import Data
 
 IN_MEMORY_BYTES = 256 * 2**20

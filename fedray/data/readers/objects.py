@@ -15,7 +15,7 @@ from fedray.data import cache, spelling
 from fedray.data.labels import as_text
 from fedray.data.readers import images, npz, stacking, torch_datasets
 from fedray.data.readers.arrays import channels_last
-from fedray.data.readers.assembly import SPLIT_NAMES, Found, Images, Raw
+from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.stacking import Stack
 from fedray.data.readers.torch_datasets import Names
@@ -45,22 +45,34 @@ def read(given: Any, data: Data) -> Found:
 
     train = readers["train"]
     normalisation = torch_datasets.normalisation(torch_datasets.origin(train.dataset, 0)[0])
-    train_names = train.names_of_items()
-    if train_names is None or raws["train"].labels.dtype.kind == "U":
+    if raws["train"].labels.dtype.kind == "U":
         return Found(raws, None, notes, normalisation)
-    classes = train_names[0]
-    has_one_number = raws["train"].labels.size == len(train_names)
-    if has_one_number and len(set(classes)) == len(classes):
-        raws["train"] = _named(raws["train"], train_names)
-        if torch_datasets.origin(train.dataset, 0)[0] is not train.dataset and train.own_names is None:
-            classes = _occurring(raws["train"].labels, train_names)
-        for split in raws.keys() - {"train"}:
-            own_names = readers[split].names_of_items() if split in readers else None
-            raw = raws[split]
-            raws[split] = _named(
-                raw, own_names if own_names and _fit(raw, own_names) else train_names[:1] * len(raw.rows)
-            )
+    if data.labels == "numbers":
+        return Found(raws, train.own_names, notes, normalisation)
+    raws, classes = _matched_by_name(raws, readers)
     return Found(raws, classes, notes, normalisation)
+
+
+def _matched_by_name(raws: dict[str, Raw], readers: dict[str, "_Items"]) -> tuple[dict[str, Raw], Names | None]:
+    """Give the splits with names for labels, where their datasets have names, and the order of the classes."""
+    train = readers["train"]
+    train_names = train.names_of_items()
+    if train_names is None:
+        return raws, None
+    classes = train_names[0]
+    has_a_column_a_class = raws["train"].labels.size > len(train_names)
+    has_repeated_names = len(set(classes)) < len(classes)
+    if has_a_column_a_class or has_repeated_names:
+        return raws, classes
+
+    named = {"train": _named(raws["train"], train_names)}
+    for split in (split for split in raws if split != "train"):
+        names = readers[split].names_of_items() if split in readers else None
+        if names is None or not _all_have_names(raws[split], names):
+            names = [classes] * len(raws[split].rows)
+        named[split] = _named(raws[split], names)
+    is_part_or_join = torch_datasets.origin(train.dataset, 0)[0] is not train.dataset and train.own_names is None
+    return named, _occurring(named["train"].labels, train_names) if is_part_or_join else classes
 
 
 def _splits(given: Any, name: str) -> dict[str, Any]:
@@ -191,7 +203,7 @@ def _common_form(forms: list[Form], data: Data) -> Form:
     return stacking.common_form(forms, data, largest_kept_side=math.inf)
 
 
-def _fit(raw: Raw, names: list[Names]) -> bool:
+def _all_have_names(raw: Raw, names: list[Names]) -> bool:
     """Tell whether a split's class numbers all have names. If not, they must be the training split's numbers."""
     return raw.labels.dtype.kind != "U" and not any(np.max(label) >= len(own) for label, own in zip(raw.labels, names))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data.readers import stacking
-from fedray.data.readers.assembly import Found, Raw
+from fedray.data.readers.found import Found, Raw
 from fedray.data.settings import Data
 
 

@@ -7,7 +7,8 @@ from fedray.base import references
 from fedray.base.errors import InputError, suggest
 from fedray.data.dataset import Dataset, Source
 from fedray.data.readers import folders, label_tables, named, npz, objects, tables
-from fedray.data.readers.assembly import Found, assemble
+from fedray.data.readers.assembly import assemble
+from fedray.data.readers.found import Found
 from fedray.data.settings import Data
 
 READERS: dict[str, Callable[[Path, Data], Found]] = {

@@ -12,7 +12,7 @@ import numpy as np
 from fedray.base.terminal import progress_bar
 from fedray.data import cache, scale
 from fedray.data.readers import arrays, images
-from fedray.data.readers.assembly import Images
+from fedray.data.readers.found import Images
 from fedray.data.readers.images import Form
 from fedray.data.scale import Range, Scale
 from fedray.data.settings import Data

@@ -77,6 +77,11 @@ def test_real_classes_that_look_missing_or_alike_stay(classes):
     assert dataset(as_pandas(classes * 18)).classes == classes
 
 
+@pytest.mark.parametrize(("usual", "other"), [("ill", "Ill."), ("ill", "ill\u200b"), ("1200", "1,200"), ("no", "NO")])
+def test_stray_marks_make_no_new_class(usual, other):
+    assert class_counts(dataset(as_pandas([usual, usual, other, "well"] * 9))) == {usual: 27, "well": 9}
+
+
 def test_letters_that_differ_by_case_are_asked_about():
     assert "data.labels=verbatim" in refused(as_pandas(["AA", "Aa", "b"] * 12))
 

@@ -37,7 +37,7 @@ def test_a_hospitals_own_columns_give_the_clean_tables_data(suffix):
 
 def test_a_column_for_each_class():
     save_all([f"{row}.png" for row in range(36)])
-    cells = ["1.0,0.0,", "0,yes,0", ",,1"]
+    cells = ["1.0,0.000e+00,", "0,yes,0", ",,1"]
     rows = ["image,MEL,NV,BCC", *(f"{row},{cells[row % 3]}" for row in range(36))]
     columns = {"path": "image", "label": ["MEL", "NV", "BCC"]}
     data = dataset(write_table(rows), columns=columns)

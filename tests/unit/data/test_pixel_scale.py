@@ -122,6 +122,15 @@ def test_a_split_on_another_scale_is_refused(train, test):
     assert dataset(in_splits(SCALES[train], SCALES[test]), scale=[0, 9]).splits["test"].value_range == (0, 9)
 
 
+@pytest.mark.parametrize(("dim", "bright"), [("12 bits", "16 bits"), ("unit", "float bytes")])
+def test_training_images_on_two_scales_are_refused_but_a_dark_class_is_not(dim, bright):
+    def mixed(is_dim):
+        return np.where(is_dim[:, None, None], SCALES[dim](GREY), SCALES[bright](GREY)), LABELS
+
+    assert "on two scales. 45 of them" in refused(mixed(np.arange(60) >= 15))
+    assert dataset(mixed(LABELS == 0)).train.value_range == dataset(mixed(LABELS < 0)).train.value_range
+
+
 def test_a_set_scale_is_a_window():
     images = np.tile([[-1000, -160], [140, 3000]], (60, 1, 1))
     assert seen(dataset((images, LABELS), scale=[-160, 240]).train)[0].ravel().tolist() == [-1, -1, 0.5, 1]

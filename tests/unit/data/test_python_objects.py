@@ -26,6 +26,7 @@ def test_a_test_folder_that_lacks_a_class_keeps_its_labels():
     test = image_folder("test", CLASSES[1:], 4)
     for given in (test, Subset(test, range(4)), ConcatDataset([test])):
         assert dataset({"train": train, "test": given}).splits["test"].labels.tolist() == [1, 1, 2, 2]
+    assert dataset((train, test), labels="numbers").splits["test"].labels.tolist() == [0, 0, 1, 1]
     mended = ImageFolder("test", target_transform=lambda number: number + 1)
     assert dataset({"train": train, "test": mended}).splits["test"].labels.tolist() == [1, 1, 2, 2]
     assert "'rare', which the training split lacks" in refused((train, image_folder("other", ("cyst", "rare"), 2)))

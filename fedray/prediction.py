@@ -96,7 +96,7 @@ class Predictor:
 
     def _from_files(self, paths: list[Path]) -> np.ndarray:
         """Pass files through the model one by one, so that not even rounding depends on the other files."""
-        full_depth = self.about.get("decoder") == "full"  # A run that names no decoder was trained on Pillow's.
+        full_depth = self.about.get("full_depth", False)  # A run that does not say was trained on Pillow's reading.
 
         def logits_of(path: Path) -> np.ndarray:
             pixels = images.read(path, str(path), full_depth)[None]
@@ -112,6 +112,10 @@ class Predictor:
     def _from_array(self, pixels: np.ndarray) -> np.ndarray:
         if not len(pixels):
             raise InputError("There are no images to predict on.")
+        if pixels.dtype != np.uint8:
+            levels = scale.measure(pixels, np.arange(len(pixels)), "Image {}".format)
+            if self.scale.lack_normalising(levels):
+                raise InputError(self._other_scale("The array", np.array([levels.min(), levels.max()])))
         step = max(1, _PIXELS_IN_A_BATCH // math.prod(self.preprocessing.size))
         batches = np.split(np.arange(len(pixels)), range(step, len(pixels), step))
         logits = [self._logits(self._prepared(pixels, rows, "Image {}".format)) for rows in batches]

@@ -170,7 +170,7 @@ class Dataset:
             "image_shape": self.train.shape,
             "dtype": self.train.pixels.dtype.name,
             **self.scale.about(),
-            "decoder": self.settings.decoder,
+            "full_depth": self.settings.full_depth,
             "preparation": _PREPARATION,
         }
 

@@ -28,6 +28,7 @@ NORMALISED_CLIP = 20.0
 _SAMPLED_PIXELS = 4096
 _SAMPLING_PRIME = 2_654_435_761
 _PIXELS_IN_A_BLOCK = 2**22
+_MANY = 10
 _LOW_PADDING = -999
 _HIGH_PADDING = 32767
 
@@ -144,8 +145,10 @@ class Scale:
         high = max(self.value_range[1], extent.highest)
         span = high - low
         is_signed = low < -0.1 * span
-        too_high = highs > high + span
-        too_low = lows < low - (span if is_signed else span / 8)
+        is_bounded = self.value_range in (UNIT_RANGE, CENTRED_RANGE) and not self.normalised
+        margin = span / 4 if is_bounded else span
+        too_high = highs > high + margin
+        too_low = lows < low - (margin if is_signed else span / 8)
         too_dim = (peaks > 0) & (peaks < min(extent.dimmest_peak / 2, max(high, -low) / 10))
         lost_its_sign = (extent.highest_low < -0.1 * span) & (lows >= 0) & (highs > lows)
         return too_high | too_low | too_dim | lost_its_sign
@@ -157,7 +160,7 @@ class Scale:
             is_usable = trained_dtype == np.uint8 or not self.normalised or self.normalisation is not None
             return np.full((len(levels), 2), own_range if is_usable else np.nan)
         candidates = [self.value_range]
-        if dtype == np.uint16 and self.value_range in (UNIT_RANGE, BYTE_RANGE, CENTRED_RANGE) and not self.normalised:
+        if dtype == np.uint16 and self.value_range in (UNIT_RANGE, BYTE_RANGE):
             candidates.append(WORD_RANGE)
         ranges = np.full((len(levels), 2), np.nan)
         for candidate in reversed(candidates):
@@ -176,8 +179,7 @@ class Scale:
             if own.value_range in (*USUAL_RANGES, CENTRED_RANGE) and not own.normalised:
                 return own.value_range
         levels = _not_blank(levels)
-        extent = self.extent or self._assumed_extent()
-        if len(levels) >= 10 and levels.min() >= 0 and extent.lowest < -0.2 * (extent.highest - extent.lowest):
+        if self._lost_their_sign(levels) or self.lack_normalising(levels):
             return None
         ranges = self.ranges_of_inputs(levels, dtype, trained_dtype)
         distinct, counts = np.unique(ranges[~np.isnan(ranges[:, 0])], axis=0, return_counts=True)
@@ -185,6 +187,19 @@ class Scale:
             return None
         black, white = distinct[counts.argmax()].tolist()
         return black, white
+
+    def lack_normalising(self, levels: np.ndarray) -> bool:
+        """Tell whether many images together show that they missed the training images' last transform."""
+        if self.value_range != CENTRED_RANGE or self.extent is None or levels.max() > 1.01:
+            return False
+        fill_the_centred_range = -1.01 <= levels.min() < -0.8 and levels.max() > 0.8
+        reaches_further = min(-self.extent.lowest, self.extent.highest) > 1.3
+        return self._lost_their_sign(levels) or (fill_the_centred_range and reaches_further and len(levels) >= _MANY)
+
+    def _lost_their_sign(self, levels: np.ndarray) -> bool:
+        extent = self.extent or self._assumed_extent()
+        is_signed = extent.lowest < -0.2 * (extent.highest - extent.lowest)
+        return is_signed and len(levels) >= _MANY and levels.min() >= 0
 
     def is_odd(self, levels: np.ndarray) -> np.ndarray:
         """Tell for each of some images whether it is on another scale than the bulk of them."""

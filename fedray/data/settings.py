@@ -45,8 +45,8 @@ class Data(Section):
     scale: tuple[float, float] | Literal["normalised"] | None = Field(
         None, description="The pixel values of [black, white], or `normalised` to leave pixels as they are."
     )
-    decoder: Literal["full", "pillow"] = Field(
-        "full", description="`pillow` cuts 16-bit colour to 8 bits, and does not invert 16-bit WhiteIsZero."
+    decoder: Literal["pillow"] | None = Field(
+        None, description="`pillow` cuts 16-bit colour to 8 bits, and does not invert 16-bit WhiteIsZero."
     )
     columns: Columns | None = Field(
         None, description="A table's own names for `path`, `label`, `site`, `patient`, `split`. `label` may be a list."
@@ -60,7 +60,12 @@ class Data(Section):
         description="`single` or `multi` classes an image; `verbatim`: each spelling is a class, even `NA`; "
         "`numbers`: Datasets' class numbers are not matched by name.",
     )
-    skip_unlabelled: bool = Field(False, description="Leave out images whose label is missing, rather than refuse.")
+    skip_unlabelled: bool | None = Field(None, description="Leave out images with no label, rather than refuse.")
+
+    @property
+    def full_depth(self) -> bool:
+        """Whether deep files are read as a viewer shows them, and not as Pillow alone gives them."""
+        return self.decoder is None
 
     @field_validator("scale", mode="before")
     @classmethod

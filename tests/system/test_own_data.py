@@ -173,8 +173,10 @@ def test_a_normalised_dataset_predicts_alike_from_its_files_or_refuses():
     wanted = run.model(tensors[:1]).softmax(1).detach()
     np.testing.assert_allclose(chances(run, folder.samples[0][0]), wanted, atol=1e-5)
     np.testing.assert_allclose(chances(run, tensors[0].numpy()), wanted, atol=1e-5)
-    with pytest.raises(fedray.InputError, match="trained on normalised pixels"):
-        train(SMALL, data=(tensors, folder.targets)).predict("scans/test")
+    on_tensors = train(SMALL, data=(tensors, folder.targets))
+    for unnormalised in ("scans/test", blobs(20, (8, 8, 3))[0] / 255):
+        with pytest.raises(fedray.InputError, match="trained on normalised pixels"):
+            on_tensors.predict(unnormalised)
 
     guided = {**SMALL, "weighting": {"kind": "fedvg", "data": "scans/train"}}
     guide = fedray.plan(QUICK, guided, data=folder).experiment.guide

@@ -160,7 +160,7 @@ class _Items:
             raise InputError(f"{self.where(row)} must be a pair (image, label), or a dictionary with those keys.")
         self.labels[row] = _plain(label)
         if isinstance(image, Image.Image):
-            return images.to_array(image, full_depth=self.data.decoder == "full")
+            return images.to_array(image, self.data.full_depth)
         return channels_last(np.asarray(image)[None], self.where(row), self.data.shape)[0]
 
     def _from_dictionary(self, item: Mapping[str, Any], row: int) -> tuple[Any, Any]:

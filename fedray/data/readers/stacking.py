@@ -71,7 +71,7 @@ class Stack:
         deep_groups = sorted(filter(np.any, (~is_bytes & ~is_float, is_float)), key=np.count_nonzero, reverse=True)
         if not is_bytes.any() and len(deep_groups) == 1:
             return Images(self.array, self.where, levels)
-        if data.decoder == "pillow":
+        if not data.full_depth:
             self._convert(is_bytes, levels, scale.BYTE_RANGE, scale.WORD_RANGE)
             return Images(self.array, self.where, levels)
 
@@ -94,18 +94,17 @@ class Stack:
 
 def decode_files(source: Path, paths: list[Path], where: Callable[[int], str], data: Data) -> Images:
     """Decode files once, into the cache. A deep store's levels and range follow its pixels in the same file."""
-    full_depth = data.decoder == "full"
 
     def decoded(form: Form, target: Path) -> Stack:
         cache.check_room(str(source), len(paths) * math.prod(form.shape) * form.dtype.itemsize, target)
         array = np.lib.format.open_memmap(target, "w+", form.dtype, (len(paths), *form.shape))
         stack = Stack(np.asarray(array), where)
-        _decode(paths, stack, full_depth)
+        _decode(paths, stack, data.full_depth)
         return stack
 
     def make(target: Path) -> None:
         with warnings.catch_warnings(action="ignore"):
-            headers = [images.read_form(path, where(row), full_depth) for row, path in enumerate(paths)]
+            headers = [images.read_form(path, where(row), data.full_depth) for row, path in enumerate(paths)]
             stack = decoded(common_form(headers, data), target)
             if (form := common_form(stack.forms, data)) != stack.form:  # A PNG may state its rotation after its pixels.
                 stack = decoded(form, target)

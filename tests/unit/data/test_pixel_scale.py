@@ -112,6 +112,8 @@ def test_an_8_bit_split_beside_a_deep_one_is_converted(name):
         ("12 bits", "16 bits"),
         ("standardised", "unit"),
         ("centred", "unit"),
+        ("centred", "standardised"),
+        ("centred", "12 bits"),
         ("CT", "12 bits"),
     ],
 )

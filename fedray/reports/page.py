@@ -1,77 +1,103 @@
-"""One self-contained page of figures and tables."""
+"""One self-contained page: an answer in words, then figures and tables."""
 
 import base64
 import contextlib
-import io
-import threading
-import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
 
 from fedray.base import files
+from fedray.reports import drawing
 from fedray.reports.tables import Rows
 
-# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#999999")
-_STYLE: dict[Any, Any] = {
-    "axes.prop_cycle": cycler(color=COLOURS),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "font.size": 9.5,
-    "legend.frameon": False,
-    "text.parse_math": False,
-    "svg.hashsalt": "fedray",
-    "pdf.fonttype": 42,
-}
-_drawing = threading.Lock()
+SCREEN_INCHES = 10.5
+PAPER_INCHES = 7.0
+"""A figure of this width fills two columns of a paper, with its text at about the size of a caption's."""
+_PAGE_PIXELS = 1060
+_MAX_PIXELS_PER_INCH = 125
+
+
+@dataclass(frozen=True)
+class _Paragraph:
+    text: str
+    is_warning: bool
+
+
+@dataclass(frozen=True)
+class _Figure:
+    heading: str
+    caption: str
+    svg: str
+    pixels: int
+
+
+@dataclass(frozen=True)
+class _Table:
+    heading: str
+    caption: str
+    header: Sequence[str]
+    rows: Rows
 
 
 class Page:
-    def __init__(self, path: Path, title: str, headlines: dict[str, str], formats: tuple[str, ...] = ("svg",)) -> None:
-        self.path, self.title, self.headlines = path, title, headlines
+    """A page is filled from top to bottom, and then written.
+
+    Args:
+        conditions: The data set and the budget, in words.
+        headlines: The numbers that stand in boxes below the answer.
+        formats: Each figure is also saved under `figures/` in these.
+        inches: The width of a figure.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        title: str,
+        conditions: str,
+        headlines: dict[str, str],
+        formats: Sequence[str] = ("svg",),
+        inches: float = SCREEN_INCHES,
+    ) -> None:
+        self.path = path
+        self.title = title
+        self.conditions = conditions
+        self.headlines = headlines
         self.formats = formats
-        """Each figure is also saved under `figures/` in these."""
-        self.parts: list[dict[str, Any]] = []
+        self.inches = inches
+        self.paragraphs: list[_Paragraph] = []
+        self.parts: list[_Figure | _Table] = []
+
+    def say(self, text: str) -> None:
+        """Add a paragraph to the answer that the page opens with."""
+        self.paragraphs.append(_Paragraph(text, is_warning=False))
+
+    def warn(self, text: str) -> None:
+        """Add a paragraph to the answer, and make it stand out."""
+        self.paragraphs.append(_Paragraph(text, is_warning=True))
 
     @contextlib.contextmanager
     def figure(
         self, name: str, heading: str, caption: str = "", columns: int = 1, height: float = 3.0, **options: Any
     ) -> Iterator[Any]:
-        """Yields a row of axes to draw on."""
-        with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-            figure = Figure(figsize=(10.5, height), layout="constrained")
+        """Yield a row of axes to draw on. The options go to Matplotlib's `subplots`."""
+        with drawing.new_figure(self.inches, height) as figure:
             yield figure.subplots(1, columns, squeeze=False, **options)[0]
-            for suffix in {"svg", *self.formats}:
-                figure.savefig(content := io.BytesIO(), format=suffix, dpi=150)
-                if suffix in self.formats:
-                    (self.path.parent / "figures").mkdir(exist_ok=True)
-                    (self.path.parent / "figures" / f"{name}.{suffix}").write_bytes(content.getvalue())
-                if suffix == "svg":
-                    svg = base64.b64encode(content.getvalue()).decode()
-                    self.parts.append({"heading": heading, "caption": caption, "svg": svg})
+            contents = drawing.render(figure, {"svg", *self.formats})
+        for suffix in self.formats:
+            folder = self.path.parent / "figures"
+            folder.mkdir(exist_ok=True)
+            (folder / f"{name}.{suffix}").write_bytes(contents[suffix])
+        pixels = min(_PAGE_PIXELS, round(self.inches * _MAX_PIXELS_PER_INCH))
+        self.parts.append(_Figure(heading, caption, base64.b64encode(contents["svg"]).decode(), pixels))
 
     def table(self, heading: str, header: Sequence[str], rows: Rows, caption: str = "") -> None:
-        self.parts.append({"heading": heading, "caption": caption, "header": header, "rows": rows})
+        self.parts.append(_Table(heading, caption, header, rows))
 
     def write(self) -> Path:
-        template = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True)
+        source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        files.write(self.path, template.render(vars(self)))
+        files.write(self.path, jinja2.Template(source, autoescape=True).render(vars(self)))
         return self.path
-
-
-def plain_log(axis: Any) -> None:
-    """Ticks such as 0.01 on a logarithmic axis, whose usual ones are mathematical text."""
-    axis.set_major_formatter(lambda value, _: f"{value:g}")
-    axis.set_minor_formatter(lambda value, _: "")
-
-
-def short(text: str, length: int = 24) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"

@@ -2,54 +2,96 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 LEVEL = 0.05
+_ROUNDING = 1e-11
+"""Numbers that differ by less than this share of their size differ only by rounding."""
 
 
-def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Student's 95% interval for the mean along the first axis."""
-    half = stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
-    return values.mean(axis=0) - half, values.mean(axis=0) + half
+def is_minimised(metric: str) -> bool:
+    """Whether a lower score is a better one."""
+    return metric.endswith("_loss")
+
+
+def metric_range(metric: str) -> tuple[float, float]:
+    """Accuracies and AUCs are shares. Losses and costs have no upper limit."""
+    return (0, 1) if metric.endswith(("_accuracy", "_auc")) else (0, np.inf)
+
+
+def interval(values: np.ndarray, metric: str) -> tuple[Any, Any]:
+    """Return Student's 95% interval for the mean along the first axis, cut to the values that the metric can take."""
+    mean = values.mean(axis=0)
+    half_width = stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    low, high = metric_range(metric)
+    return np.clip(mean - half_width, low, high), np.clip(mean + half_width, low, high)
 
 
 def wilcoxon(method: pd.Series, baseline: pd.Series) -> float:
-    """The two-sided signed-rank test, over the seeds that both have."""
-    differences = (method - baseline).dropna()
-    if not differences.any():
-        return 1.0 if len(differences) else np.nan
+    """Return the p-value of the two-sided signed-rank test, over the seeds that both have."""
+    pairs = pd.concat([method, baseline], axis=1).dropna().to_numpy(float)
+    if not len(pairs):
+        return np.nan
+    ranks = _signed_dense_ranks(pairs[:, 0] - pairs[:, 1], _ROUNDING * np.abs(pairs).max(axis=1))
+    if not ranks.any():
+        return 1.0
     with warnings.catch_warnings(action="ignore"):
-        return float(stats.wilcoxon(differences).pvalue)
+        return float(stats.wilcoxon(ranks).pvalue)
+
+
+def _signed_dense_ranks(differences: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
+    """Replace differences by whole numbers in the same order, so that 0.3 − 0.2 ties with 0.2 − 0.1."""
+    order = np.argsort(np.abs(differences))
+    is_larger = np.diff(np.abs(differences[order]), prepend=0) > tolerances[order]
+    ranks = np.empty(len(differences))
+    ranks[order] = np.cumsum(is_larger)
+    return ranks * np.sign(differences)
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's step-down correction, over the values that are not NaN."""
-    count, order = np.count_nonzero(~np.isnan(p_values)), np.argsort(p_values)
+    """Apply Holm's step-down correction to the values that are not NaN."""
+    count = np.count_nonzero(~np.isnan(p_values))
+    order = np.argsort(p_values)[:count]
     adjusted = np.full(len(p_values), np.nan)
-    adjusted[order[:count]] = np.maximum.accumulate(p_values[order[:count]] * np.arange(count, 0, -1))
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(count, 0, -1))
     return np.minimum(adjusted, 1)
 
 
 def seeds_needed(comparisons: int) -> int:
-    """The fewest seeds with which a method that wins on every one is significant after Holm's correction."""
+    """Return the fewest seeds with which a method that wins on every one is significant after Holm's correction."""
     return int(np.floor(np.log2(2 * comparisons / LEVEL))) + 1
 
 
 def summarise(runs: pd.DataFrame, metrics: Sequence[str], baseline: str) -> pd.DataFrame:
-    """A row for each metric and method of one cell of the grid."""
+    """Return a row for each metric and method, given the runs of one cell of the grid."""
+    by_method = {method: own.set_index("seed") for method, own in runs.groupby("method", sort=False)}
     tables = []
     for metric in metrics:
-        by_method = {name: own.set_index("seed") for name, own in runs.groupby("method", sort=False)}
-        rows = []
-        for name, own in by_method.items():
-            values, failed = own[metric].dropna().astype(float), int((own["status"] != "finished").sum())
-            low, high = interval(values.to_numpy()) if len(values) > 1 else (np.nan, np.nan)
-            p_value = np.nan if name == baseline else wilcoxon(values, by_method[baseline][metric].astype(float))
-            spread = {"mean": values.mean(), "std": values.std(), "ci_low": low, "ci_high": high, "p_value": p_value}
-            gaps = {"p_holm": np.nan, "failed": failed, "missing": len(own) - failed - len(values)}
-            rows.append({"method": name, "metric": metric, "n": len(values), **spread, **gaps})
-        tables.append(pd.DataFrame(rows).assign(p_holm=lambda table: holm(table["p_value"].to_numpy())))
+        table = pd.DataFrame(
+            {"method": method, **_describe(own, metric, None if method == baseline else by_method[baseline])}
+            for method, own in by_method.items()
+        )
+        tables.append(table.assign(p_holm=holm(table["p_value"].to_numpy())))
     return pd.concat(tables, ignore_index=True)
+
+
+def _describe(runs: pd.DataFrame, metric: str, baseline: pd.DataFrame | None) -> dict[str, Any]:
+    values = runs[metric].dropna().astype(float)
+    failed = int((runs["status"] != "finished").sum())
+    low, high = interval(values.to_numpy(), metric) if len(values) > 1 else (np.nan, np.nan)
+    return {
+        "metric": metric,
+        "n": len(values),
+        "mean": values.mean(),
+        "std": values.std(),
+        "ci_low": low,
+        "ci_high": high,
+        "p_value": np.nan if baseline is None else wilcoxon(values, baseline[metric].astype(float)),
+        "p_holm": np.nan,
+        "failed": failed,
+        "missing": len(runs) - failed - len(values),
+    }

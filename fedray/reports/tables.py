@@ -1,42 +1,69 @@
-"""Tables in which a user's text stays text."""
+"""Tables for spreadsheets, Markdown and LaTeX, in which a user's text stays text."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Rows = Sequence[Sequence[str]]
-_LATEX = {
-    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"},
-    **{"α": r"$\alpha$", "μ": r"$\mu$", "ρ": r"$\rho$", "τ": r"$\tau$", "β": r"$\beta$"},
-}
+
+_GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "ε": "epsilon", "η": "eta", "λ": "lambda", "μ": "mu"}
+_GREEK |= {"ρ": "rho", "σ": "sigma", "τ": "tau"}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+        **{mark: f"{{{mark}}}" for mark in "[]*"},
+        **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "|": r"\textbar{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "±": r"$\pm$",
+        "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
+    }
+)
+
+
+class Best(str):
+    """This is the text of a cell that is set in bold."""
+
+    is_best = True
+
+
+@dataclass(frozen=True)
+class Block:
+    """A table is made of blocks, which stand one below the other and each have a header of their own."""
+
+    title: str
+    header: Sequence[str]
+    rows: Rows
 
 
 def as_csv(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        return (
-            f"'{cell}"
-            if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-\d+", cell)
-            else cell
-        )
-
-    frame = frame.set_axis([inert(name) for name in frame.columns], axis=1)
+    frame = frame.set_axis([_inert(name) for name in frame.columns], axis=1)
     for place, dtype in enumerate(frame.dtypes):
         if dtype.kind not in "biufc":
-            frame.isetitem(place, frame.iloc[:, place].map(inert))
+            frame.isetitem(place, frame.iloc[:, place].map(_inert))
     return frame.to_csv(index=False, lineterminator="\n")
 
 
+def _inert(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-\d+", cell)
+    return f"'{cell}" if is_formula else cell
+
+
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+    escaped = re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", _on_one_line(text))
+    return f"**{escaped}**" if isinstance(text, Best) else escaped
 
 
 def as_markdown(header: Sequence[str], rows: Rows) -> str:
@@ -46,11 +73,32 @@ def as_markdown(header: Sequence[str], rows: Rows) -> str:
     return line(header) + "|" + "---|" * len(header) + "\n" + "".join(map(line, rows))
 
 
-def as_latex(header: Sequence[str], rows: Rows) -> str:
-    """A `tabular` for the booktabs package."""
+def latex_text(text: str) -> str:
+    escaped = _on_one_line(text).translate(_LATEX_ESCAPES)
+    return f"\\textbf{{{escaped}}}" if isinstance(text, Best) else escaped
+
+
+def as_latex(blocks: Sequence[Block], notes: Sequence[str]) -> str:
+    """Return a `tabular` for the booktabs package. Each note is a short line below it."""
+    width = max(len(block.header) for block in blocks)
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in cells) + " \\\\\n"
+        padded = [*cells, *[""] * (width - len(cells))]
+        return " & ".join(map(latex_text, padded)) + r" \\"
 
-    top = f"\\begin{{tabular}}{{{'l' * len(header)}}}\n\\toprule\n{line(header)}\\midrule\n"
-    return top + "".join(map(line, rows)) + "\\bottomrule\n\\end{tabular}\n"
+    def across(latex: str) -> str:
+        return rf"\multicolumn{{{width}}}{{l}}{{{latex}}} \\"
+
+    lines = [rf"\begin{{tabular}}{{l{'c' * (width - 1)}}}"]
+    for number, block in enumerate(blocks):
+        lines.append(r"\toprule" if number == 0 else r"\midrule")
+        if block.title:
+            lines.append(across(rf"\emph{{{latex_text(block.title)}}}"))
+        lines += [line(block.header), r"\midrule", *map(line, block.rows)]
+    lines.append(r"\bottomrule")
+    lines += [across(rf"\footnotesize {latex_text(note)}") for note in notes]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())

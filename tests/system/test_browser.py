@@ -28,6 +28,9 @@ def test_every_kind_of_report_opens_without_an_error_or_a_request(page):
     for clients in (10, 1000):
         settings = {"clients": clients, "clients_per_round": min(clients, 50), "schedule": "quorum", "rounds": 6}
         train({**settings, "tracking.report": True, "output": f"run-{clients}"})
+    with pytest.raises(fedray.RunError):
+        train({"model": "mlp", "local.lr": 1e12, "output": "failed"})
+    cli("report", "failed")
     cli("plan", "schedule=fedbuff", "--report", "plan/report.html")
     fedray.compare(
         {
@@ -55,8 +58,10 @@ def test_every_kind_of_report_opens_without_an_error_or_a_request(page):
         page.goto(report.as_uri())
         page.screenshot(path=f"{report.parent.name}.png", full_page=True)
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-        assert len(widths) >= 2 and all(widths)
-    assert len(reports) == 5 and not problems
+        assert widths and all(widths)
+        assert page.locator("#answer p").first.inner_text().endswith(".")
+        assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+    assert len(reports) == 6 and not problems
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri() for report in reports]
 
 

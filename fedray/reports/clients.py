@@ -1,0 +1,123 @@
+"""What each client did in a run, or would do in a plan: who is slow, and who is never heard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from fedray.reports.page import Page
+from fedray.reports.wording import counted, listing, score_text
+
+STATUSES = ("accepted", "late", "lost", "rejected", "unused")
+DROPPED = ("late", "lost", "rejected")
+ROWS_SHOWN = 200
+_ROWS_IN_VIEW = 20
+_SLOWEST_NAMED = 3
+
+Events = Sequence[dict[str, Any]]
+
+
+class Clients:
+    """Each array here has an entry for every client.
+
+    Args:
+        events: The lines of `events.jsonl`.
+        class_counts: A dense or sparse array of clients × classes.
+        names: The sites' names, or None if clients have only numbers.
+        multi_label: An image may then have several classes, so a client's size is counted in labels.
+    """
+
+    def __init__(self, events: Events, class_counts: Any, names: Sequence[str] | None, multi_label: bool) -> None:
+        self.events = events
+        self.class_counts = csr_array(class_counts)
+        self.names = names
+        self.count: int = self.class_counts.shape[0]
+        self.sizes = self.class_counts.sum(axis=1)
+        self.unit = "labels" if multi_label else "images"
+
+        owners = np.array([event["client"] for event in events], int)
+        statuses = np.array([event["status"] for event in events], str)
+        weights = np.array([event["weight"] for event in events], float)
+        durations = np.array([event["finished"] - event["started"] for event in events], float)
+        self.jobs = {status: np.bincount(owners[statuses == status], minlength=self.count) for status in STATUSES}
+        self.started = np.bincount(owners, minlength=self.count)
+        self.dropped = np.sum([self.jobs[status] for status in DROPPED], axis=0)
+        self.weight_shares = np.bincount(owners, weights, self.count) / (weights.sum() or 1)
+        self.job_seconds = np.bincount(owners, durations, self.count) / np.maximum(self.started, 1)
+        self.always_dropped = (self.jobs["accepted"] == 0) & (self.dropped > 0)
+
+    def name(self, client: int) -> str:
+        return self.names[client] if self.names else str(client)
+
+    def named(self, clients: Sequence[int] | np.ndarray) -> str:
+        """Name some clients as a sentence would: "Oslo and Lyon", or "clients 3 and 7"."""
+        names = listing([self.name(client) for client in clients])
+        if self.names:
+            return names
+        return f"client {names}" if len(clients) == 1 else f"clients {names}"
+
+
+def tell_who_is_heard(page: Page, clients: Clients) -> None:
+    """Add to the page's answer who never reaches the server, and who is slow."""
+    if not clients.events:
+        return
+    always_dropped = np.flatnonzero(clients.always_dropped)
+    always_dropped = always_dropped[np.argsort(-clients.dropped[always_dropped], kind="stable")]
+    never_picked = np.flatnonzero(clients.started == 0)
+    if len(always_dropped):
+        causes = [status for status in DROPPED if clients.jobs[status][always_dropped].any()]
+        share = clients.sizes[always_dropped].sum() / clients.sizes.sum()
+        page.warn(
+            f"Always dropped, and so never heard: {clients.named(always_dropped)}. That is {len(always_dropped):,} of "
+            f"{counted(clients.count, 'client')}, with {share:.0%} of the training {clients.unit}. "
+            f"Every such job is {listing(causes, 'or')}."
+        )
+
+    sentences = []
+    if clients.jobs["accepted"].all():
+        sentences.append("Every client is heard.")
+    elif not len(always_dropped):
+        sentences.append("No client is always dropped.")
+    if len(never_picked):
+        sentences.append(f"Never picked for a round: {clients.named(never_picked)}.")
+    if clients.dropped.any():
+        sentences.append(f"Dropped jobs: {clients.dropped.sum():,} of {len(clients.events):,}.")
+    page.say(" ".join([*sentences, *_slowest(clients)]))
+
+
+def _slowest(clients: Clients) -> list[str]:
+    seconds = clients.job_seconds[clients.started > 0]
+    if len(seconds) < 2:
+        return []
+    median = np.median(seconds)
+    slowest = np.argsort(-clients.job_seconds, kind="stable")[:_SLOWEST_NAMED]
+    slowest = slowest[clients.job_seconds[slowest] > 1.05 * median]
+    if not len(slowest):
+        return [f"No client is slower than the rest: a job takes {median:,.2f} s."]
+    times = listing([f"{clients.job_seconds[client]:,.2f}" for client in slowest])
+    return [f"Slowest: {clients.named(slowest)}, at {times} s a job, where the median is {median:,.2f} s."]
+
+
+def add_table(page: Page, clients: Clients, classes: Sequence[str], accuracies: Sequence[float | None] | None) -> None:
+    """List the clients by name, with those that are heard least at the top."""
+    dropped_shares = clients.dropped / np.maximum(clients.started, 1)
+    order = np.lexsort((-clients.job_seconds, -dropped_shares, ~clients.always_dropped))[:ROWS_SHOWN]
+    counts = clients.class_counts[order].toarray()
+    columns = {
+        "site" if clients.names else "client": [clients.name(client) for client in order],
+        clients.unit: [f"{size:,}" for size in clients.sizes[order]],
+        "main class": [f"{classes[row.argmax()]} ({row.max() / max(row.sum(), 1):.0%})" for row in counts],
+        "job seconds": [f"{clients.job_seconds[client]:,.2f}" if clients.started[client] else "" for client in order],
+    }
+    for status, jobs in clients.jobs.items():
+        if status == "accepted" or jobs.any():
+            columns[status] = [f"{count:,}" for count in jobs[order]]
+    if clients.weight_shares.any():
+        columns["share of weight"] = [f"{share:.1%}" for share in clients.weight_shares[order]]
+    if accuracies:
+        columns["accuracy on its mix of classes"] = [score_text(accuracies[client]) for client in order]
+    caption = "Those that are dropped most often come first, then the slowest."
+    if len(order) > _ROWS_IN_VIEW:
+        caption += f" The table scrolls, and has {len(order)} of the {clients.count:,} clients."
+    page.table("Clients", list(columns), list(zip(*columns.values())), caption)

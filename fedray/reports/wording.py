@@ -1,0 +1,126 @@
+"""How pages and tables name metrics, keys, data sets and budgets."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedray.base import references
+from fedray.base.terminal import byte_size
+
+NAMES_LISTED = 8
+
+_METRIC_WORDS = {"val": "validation", "auc": "AUC", "sim": "simulated"}
+_METRIC_NAMES = {
+    "bytes_up": "bytes uploaded",
+    "bytes_down": "bytes downloaded",
+    "worst_tenth_accuracy": "accuracy of the worst tenth of clients",
+}
+_KEY_NAMES = {
+    "partition.alpha": "α",
+    "algorithm.mu": "μ",
+    "compression.q": "Q",
+    "data.name": "data set",
+    "model.name": "model",
+    "local.lr": "learning rate",
+    "local.epochs": "local epochs",
+    "local.steps": "local steps",
+    "local.batch_size": "batch size",
+    "server.lr": "server learning rate",
+    "lora.rank": "LoRA rank",
+}
+
+
+def metric_name(metric: str) -> str:
+    """Turn a key such as `val_auc` into words such as "validation AUC"."""
+    if metric.startswith("best_"):
+        return f"{metric_name(metric.removeprefix('best_'))} at the best round"
+    return _METRIC_NAMES.get(metric) or " ".join(_METRIC_WORDS.get(word, word) for word in metric.split("_"))
+
+
+def key_name(key: str) -> str:
+    """Name a setting as a paper would."""
+    return _KEY_NAMES.get(key) or key.removesuffix(".kind").replace(".", " ").replace("_", " ")
+
+
+def cell_name(cell: Mapping[str, Any]) -> str:
+    """Name a cell of a grid, as in "bloodmnist, α = 0.1"."""
+    return ", ".join(setting_name(key, value) for key, value in cell.items())
+
+
+def setting_name(key: str, value: Any) -> str:
+    if key == "data.name":
+        return data_name(str(value)).removesuffix(".npz")
+    return f"{key_name(key)} = {value:g}" if isinstance(value, float) else f"{key_name(key)} = {value}"
+
+
+def data_name(name: str) -> str:
+    if references.is_reference(name) and name.endswith(".given_data"):
+        return "a data set from Python"
+    return Path(name).name
+
+
+def conditions(configs: Sequence[Mapping[str, Any]]) -> str:
+    """Name the data sets, models and budgets of some runs, each given as its settings with dotted keys."""
+
+    def distinct(texts: Sequence[str]) -> str:
+        return listing(list(dict.fromkeys(texts)), "or")
+
+    data = distinct([data_name(config["data.name"]) for config in configs])
+    models = distinct([Path(config["model.name"]).name for config in configs])
+    clients = distinct([f"{config['clients']:,}" for config in configs if config.get("clients")])
+    cohorts = distinct([f"{config['clients_per_round']:,}" for config in configs if config.get("clients_per_round")])
+    budgets = list(dict.fromkeys(_budget(config) for config in configs))
+    sentences = [f"Data: {data}.", f"Model: {models}."]
+    if clients and cohorts:
+        sentences.append(f"Clients: {clients}, with {cohorts} in a round.")
+    sentences.append(f"Budget: {'; '.join(budgets[:NAMES_LISTED])}.")
+    return " ".join(sentences)
+
+
+def _budget(config: Mapping[str, Any]) -> str:
+    limits = [counted(config["rounds"], "round")]
+    if seconds := config.get("stop.sim_seconds"):
+        limits.append(f"{seconds:,g} simulated seconds")
+    if accuracy := config.get("stop.val_accuracy"):
+        limits.append(f"a validation accuracy of {accuracy:g}")
+    if patience := config.get("stop.patience"):
+        limits.append(f"{counted(patience, 'evaluation')} with no gain")
+    return limits[0] if len(limits) == 1 else f"{listing(limits, 'or')}, whichever comes first"
+
+
+def listing(names: Sequence[str], conjunction: str = "and") -> str:
+    """Join names as a sentence would. A long list ends with a count of the rest."""
+    shown = list(names[:NAMES_LISTED])
+    if len(names) > NAMES_LISTED:
+        shown.append(f"{len(names) - NAMES_LISTED:,} more")
+    if len(shown) < 2:
+        return "".join(shown)
+    return f"{', '.join(shown[:-1])} {conjunction} {shown[-1]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def capitalised(text: str) -> str:
+    """Start with a capital, and leave the rest as it is. A Greek symbol keeps its case."""
+    return text[:1].upper() + text[1:] if text[:1].isascii() else text
+
+
+def score_text(value: float | None) -> str:
+    if value is None or value != value:
+        return "n/a"
+    return f"{value:.3f}" if abs(value) < 1e5 else f"{value:.3g}"
+
+
+def value_text(value: Any) -> str:
+    """Write a setting or an objective to four digits, and a missing one as nothing."""
+    if value is None or value != value:
+        return ""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def cost_text(name: str, value: float) -> str:
+    return byte_size(value) if name.startswith("bytes") else f"{value:,.1f}"

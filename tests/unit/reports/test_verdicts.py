@@ -1,0 +1,75 @@
+import subprocess
+import sys
+
+import pytest
+
+from fedray.reports import verdicts
+from fedray.reports.wording import conditions
+
+
+def result(last, best=None, constant=0.73):
+    """The scores are accuracy, balanced accuracy and AUC."""
+    scores = {f"test_{name}": value for name, value in zip(verdicts.SCORES, last)}
+    scores |= {f"best_test_{name}": value for name, value in zip(verdicts.SCORES, best or last)}
+    baseline = {} if constant is None else {"constant_test_accuracy": constant}
+    return {"rounds": 30, "best_round": 12, **scores, **baseline}
+
+
+def test_a_good_run_has_no_warning():
+    assert verdicts.warnings(result((0.85, 0.8, 0.9), best=(0.87, 0.83, 0.91))) == []
+
+
+def test_a_collapsed_model_is_called_both_things():
+    assert verdicts.warnings(result((0.42, 0.5, 0.6), best=(0.8, 0.7, 0.8))) == [
+        "The last model is far below the best: its test accuracy is 0.420, where round 12 had 0.800. "
+        "That round's model is in best.safetensors, and `fedray predict --best` uses it.",
+        "The last model is no better than a constant: its test accuracy is 0.420, "
+        "and always answering the commonest class gets 0.730.",
+    ]
+
+
+def test_a_drop_that_accuracy_hides_is_noticed():
+    [text] = verdicts.warnings(result((0.9, 0.6, 0.9), best=(0.91, 0.85, 0.9)), best_is_saved=False)
+    assert "test balanced accuracy is 0.600" in text
+    assert "best.safetensors" not in text
+
+
+def test_one_more_image_than_a_constant_is_hardly_better():
+    [text] = verdicts.warnings(result((115 / 156, 0.51, None), constant=114 / 156))
+    assert "hardly better than a constant" in text
+
+
+def test_a_trial_is_judged_on_validation():
+    [text] = verdicts.warnings({"val_accuracy": 0.5, "constant_val_accuracy": 0.5, "val_auc": 0.9})
+    assert "validation accuracy is 0.500" in text
+    assert "Its AUC is 0.900" in text
+
+
+@pytest.mark.parametrize(
+    ("found", "classes", "opening"),
+    [
+        (result((0.85, 0.8, 0.9)), 2, "The model learnt. After 30 rounds, its test accuracy is 0.850 (a constant"),
+        (result((0.04, 0.04, 0.8), constant=0.001), 1000, "The model learnt. "),
+        (result((0.8, 0.7, 0.8), best=(0.9, 0.9, 0.9)), 2, "The model learnt, and then lost ground."),
+        (result((0.42, 0.5, 0.6), best=(0.8, 0.7, 0.8)), 2, "The model learnt, and then collapsed."),
+        (result((0.73, 0.5, 0.85)), 2, "The model learnt to rank the classes, but"),
+        (result((0.73, 0.5, 0.5)), 2, "The model did not learn."),
+        (result((0.73, 0.5, 0.5), constant=None), 2, "The model did not learn."),
+        (result((0.37, 0.54, 0.56), best=(0.73, 0.5, 0.5), constant=None), 2, "The model did not learn."),
+    ],
+)
+def test_the_opening_says_whether_the_run_learnt(found, classes, opening):
+    assert verdicts.learning(found, classes, multi_label=False).startswith(opening)
+
+
+def test_the_data_sets_and_the_budget_are_named():
+    config = {"model.name": "cnn", "clients": 1000, "clients_per_round": 10, "rounds": 50, "stop.sim_seconds": 60.0}
+    assert conditions([{**config, "data.name": "/data/chest.csv"}, {**config, "data.name": "bloodmnist"}]) == (
+        "Data: chest.csv or bloodmnist. Model: cnn. Clients: 1,000, with 10 in a round. "
+        "Budget: 50 rounds or 60 simulated seconds, whichever comes first."
+    )
+
+
+def test_the_terminal_can_have_verdicts_without_matplotlib():
+    program = "import sys, fedray.reports.verdicts; sys.exit('matplotlib' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,15 +13,20 @@ from pydantic import Field, PositiveInt, model_validator
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Section
 from fedray.settings import trees
-from fedray.settings.schema import choices, sections
+from fedray.settings.schema import Settings, choices, sections
 from fedray.studies.campaign import CampaignFile, anchored_values
 
 MAXIMISED = ("val_accuracy", "val_balanced_accuracy", "val_auc")
 MINIMISED = ("val_loss", "bytes_up", "bytes_down", "sim_seconds", "rounds")
+RANDOM_TRIALS = 10
+"""TPE draws this many trials at random before it learns from their results."""
+_MOST_AT_ONCE = 16
 _MAX_KIND_COMBINATIONS = 2000
 
 
 class Range(Section):
+    """A key is searched from `low` to `high`, or among `choices`."""
+
     low: int | float | None = None
     high: int | float | None = None
     log: bool = False
@@ -35,15 +40,25 @@ class Range(Section):
                 raise ValueError("give either choices, or low and high.")
         elif self.low is None or self.high is None or self.low > self.high:
             raise ValueError("give low and high, in that order, or choices.")
+        elif not all(math.isfinite(number) for number in (self.low, self.high, self.step or 1)):
+            raise ValueError("low, high and step must be finite.")
         elif self.log and (self.low <= 0 or self.step):
             raise ValueError("a log range needs a low above 0, and takes no step.")
         elif self.step is not None and self.step <= 0:
             raise ValueError("step must be above 0.")
+        elif self.step is not None and self.step > (self.high - self.low) * (1 + 1e-9) > 0:
+            raise ValueError("step is larger than the range, so only low would be tried. Lower it.")
         return self
 
     @property
     def extremes(self) -> list[Any]:
         return self.choices or [self.low, self.high]
+
+    def check_whole(self, key: str) -> None:
+        """Refuse a range that would give fractions to a key that takes whole numbers."""
+        for name, value in (("low", self.low), ("high", self.high), ("step", self.step)):
+            if value is not None and value != int(value):
+                raise InputError(f"space.{key}.{name}: {key} takes whole numbers, and {value} is not one. Change it.")
 
 
 class StudyFile(CampaignFile):
@@ -54,6 +69,9 @@ class StudyFile(CampaignFile):
     trials: PositiveInt = Field(30, description="In all, pruned and failed ones included.")
     seeds: list[int] = Field([], description="Each trial averages these. Default: the base's seed alone.")
     pruning: bool = Field(True, description="End trials that trail the median. Needs one `val_` objective.")
+    parallel: PositiveInt | None = Field(
+        None, description="Trials at once. Default: one for each actor, up to a sixth of `trials` and up to 16."
+    )
     sampler_seed: int = Field(0, ge=0, lt=2**31, description="Seeds the search itself.")
 
     @model_validator(mode="after")
@@ -74,50 +92,74 @@ class StudyFile(CampaignFile):
 
     @property
     def varied(self) -> list[str]:
-        return [*self.space, *["seed"] * bool(self.seeds)]
+        return [*self.space, "seed"] if self.seeds else list(self.space)
+
+    @property
+    def all_seeds(self) -> list[int]:
+        return self.seeds or [self.base.get("seed", 0)]
+
+    @property
+    def prunes(self) -> bool:
+        return self.pruning and len(self.objectives) == 1 and self.objectives[0].startswith("val_")
+
+    @property
+    def trials_at_once(self) -> int:
+        """Trials that run together cannot learn from each other, so by default a search has at least six waves."""
+        if self.parallel:
+            return self.parallel
+        if self.trials <= RANDOM_TRIALS:
+            return self.trials
+        return min(_MOST_AT_ONCE, max(2, self.trials // 6))
 
     @classmethod
     def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         tree = dict(super().anchored(tree, folder))
         if isinstance(tree.get("space"), dict):
-            space, tree["space"] = tree["space"], {}
-            for key, spec in space.items():
+            space = {}
+            for key, spec in tree["space"].items():
                 if isinstance(spec, dict) and "choices" in spec:
                     key, values = anchored_values(key, spec["choices"], folder)
                     spec = {**spec, "choices": values}
-                tree["space"][key] = spec
+                space[key] = spec
+            tree["space"] = space
         return tree
 
     def draw(self, pick: Callable[[str, Range, bool], Any]) -> dict[str, Any]:
-        """A value for each searched key that the kinds in force use. `pick` is told whether the key is whole."""
+        """Return a value for each searched key that the kinds in force use. `pick` is told whether the key is whole."""
         drawn: dict[str, Any] = {}
         for key in sorted(self.space, key=lambda key: not key.endswith(".kind")):
             section, _, name = key.partition(".")
-            owners = sections().get(section, ())
             if section in choices() and name != "kind":
-                kinds = trees.merge(self.base, trees.normalise(drawn, Path.cwd())).get(section, {})
-                owners = (choices()[section].part(str(kinds.get("kind", choices()[section].default))),)
-                if name not in owners[0].model_fields or owners[0].model_fields[name].exclude:
+                field = self._part_in_force(section, drawn).model_fields.get(name)
+                if field is None or field.exclude:
                     continue
-            spec, field = self.space[key], owners[0].model_fields.get(name) if owners else None
-            whole = _is_whole(field.annotation) if field else isinstance(spec.low, int) and isinstance(spec.high, int)
+            elif name:
+                owners = sections().get(section)
+                field = owners[0].model_fields.get(name) if owners else None
+            else:
+                field = Settings.model_fields.get(key)
+
+            spec = self.space[key]
+            whole = _is_whole(field.annotation) if field else _has_only_whole_numbers(spec)
+            if whole:
+                spec.check_whole(key)
             drawn[key] = pick(key, spec, whole)
         return drawn
 
+    def _part_in_force(self, section: str, drawn: dict[str, Any]) -> type[Section]:
+        choice = choices()[section]
+        given = trees.merge(self.base, trees.normalise(drawn, Path.cwd())).get(section, {})
+        return choice.part(str(given.get("kind", choice.default)))
+
     def corners(self) -> Iterator[dict[str, Any]]:
-        """Draws that between them try every combination of kinds, and every end of a range under each."""
+        """Yield draws that between them try every combination of kinds, and every end of a range under each."""
         kinds = {key: spec.extremes for key, spec in self.space.items() if key.endswith(".kind")}
         if math.prod(map(len, kinds.values())) > _MAX_KIND_COMBINATIONS:
             raise InputError(f"space: it is past the limit of {_MAX_KIND_COMBINATIONS:,} combinations of kinds.")
         used: set[str] = set()
         for combination in itertools.product(*kinds.values()):
             for end in range(max(len(spec.extremes) for spec in self.space.values())):
-                fixed = {key: spec.extremes[end % len(spec.extremes)] for key, spec in self.space.items()}
-                fixed |= zip(kinds, combination)
-                try:
-                    corner = self.draw(lambda key, *_: fixed[key])  # noqa: B023
-                except BadKey as error:
-                    raise InputError(f"space: {error}") from None
+                corner = self._corner(dict(zip(kinds, combination)), end)
                 used |= corner.keys()
                 yield corner
         if unused := [key for key in self.space if key not in used]:
@@ -125,6 +167,24 @@ class StudyFile(CampaignFile):
                 f"space.{unused[0]}: no trial's kind has this key. Check its spelling, and the kind in base."
             )
 
+    def _corner(self, kinds: dict[str, Any], end: int) -> dict[str, Any]:
+        def pick(key: str, spec: Range, whole: bool) -> Any:
+            return kinds.get(key, spec.extremes[end % len(spec.extremes)])
+
+        try:
+            return self.draw(pick)
+        except BadKey as error:
+            raise InputError(f"space: {error}") from None
+
+
+def _has_only_whole_numbers(spec: Range) -> bool:
+    return all(isinstance(number, int) for number in (spec.low, spec.high, spec.step or 1))
+
 
 def _is_whole(annotation: Any) -> bool:
-    return annotation is int or any(map(_is_whole, get_args(annotation)))
+    """A key is whole if it takes integers, and no other numbers."""
+    return _allows(annotation, int) and not _allows(annotation, float)
+
+
+def _allows(annotation: Any, kind: type) -> bool:
+    return annotation is kind or any(_allows(inner, kind) for inner in get_args(annotation))

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 from pathlib import Path
 
@@ -7,10 +9,10 @@ import pandas as pd
 import pytest
 from helpers import FEDRAY, MODELS, QUICK, background, cli, kill_tree, model_bytes, train, wait_for
 from mlflow import MlflowClient
+from page_text import answer_of, figure_texts
 from scipy import stats
 
 import fedray
-from fedray.reports.statistics import holm, seeds_needed
 from fedray.settings import yaml_files
 
 ODD = "=<b>a_b</b> & c"
@@ -49,9 +51,25 @@ def test_the_statistics_equal_scipys_and_names_stay_text():
     assert r"a\_b\</b\> \& c" in Path("out/summary.md").read_text() and Path("out/figures/final-1.pdf").exists()
 
 
-def test_holm_and_the_seeds_it_needs():
-    np.testing.assert_allclose(holm(np.array([0.04, np.nan, 0.01, 0.03])), [0.06, np.nan, 0.03, 0.06])
-    assert [seeds_needed(count) for count in (1, 6)] == [6, 8]
+def test_costs_and_curves_follow_the_metric_and_name_their_cell():
+    base = {**QUICK, "model": "mlp", "rounds": 15}
+    methods = {"FedAvg": {}, "Fast": {"local.lr": 0.2}}
+    result = compare(base=base, methods=methods, grid={"partition.alpha": [0.5]}, metric="test_loss")
+    runs = result.runs.set_index("method")
+    target = 1.05 * runs.loc["FedAvg", "val_loss"]
+    for method, run in runs.iterrows():
+        history = fedray.Run(Path("out", run["folder"])).history
+        assert run["rounds_to_target"] == history.loc[history["val_loss"] <= target, "round"].iloc[0], method
+    assert runs.loc["Fast", "rounds_to_target"] < runs.loc["FedAvg", "rounds_to_target"]
+    assert {"α = 0.5", "validation loss", "FedAvg", "Fast"} <= set(figure_texts("out/report.html")["Curves: α = 0.5"])
+    answer = answer_of("out/report.html")
+    assert answer.startswith("With α = 0.5: Fast has the best test loss")
+    assert answer.endswith("Data: digits. Model: mlp. Clients: 20, with 10 in a round. Budget: 15 rounds.")
+    assert json.loads(Path("out/headlines.json").read_text()) == {
+        "runs": 2,
+        "failed_runs": 0,
+        **{f"test_loss.{method}.alpha_0.5": loss for method, loss in runs["test_loss"].items()},
+    }
 
 
 def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
@@ -86,6 +104,9 @@ def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
         (lambda: tune(space={"local.momentum": {"low": 0, "high": 2}}), "local.momentum"),
         (lambda: tune(space={"local.lr": {"low": 0, "high": 1, "log": True}}), "above 0"),
         (lambda: tune(space={"local.epochs": {"low": 1, "high": 2.5}}), "local.epochs"),
+        (lambda: tune(space={"local.epochs": {"low": 1, "high": 3, "step": 0.5}}), "local.epochs.step"),
+        (lambda: compare(methods={"A": {}}, target=90), "at most 1"),
+        (lambda: compare(methods={"A": {}}, target=0.9, target_accuracy=0.9), "Keep one"),
     ],
 )
 def test_everything_is_checked_before_anything_starts(start, cause):
@@ -113,6 +134,50 @@ def test_a_study_prunes_extends_and_hands_its_winner_on():
     assert model_bytes(Path("next", runs["folder"][0])) == model_bytes(
         train({"algorithm.kind": "fedprox", **result.best})
     )
+
+
+def test_a_study_of_twelve_trials_names_the_one_key_that_matters():
+    space = {"algorithm.mu": {"low": 1e-5, "high": 1e-3, "log": True}, "local.lr": SPACE["local.lr"]}
+    result = tune({"model": "mlp", "rounds": 10}, space=space, trials=12, objectives=["val_loss"])
+    states = result.trials["state"].value_counts()
+    answer = answer_of("out/report.html")
+    assert "local.lr matters most for validation loss" in answer
+    assert f"This rests on 12 trials ({states['COMPLETE']} complete and {states['PRUNED']} pruned)." in answer
+    assert "Data: digits." in answer and "Budget: 10 rounds. Search: 12 trials" in answer
+    headlines = json.loads(Path("out/headlines.json").read_text())
+    assert headlines["val_loss"] == result.study.best_value
+    assert headlines["test_accuracy"] == result.winner["test_accuracy"]
+
+
+def test_a_study_that_is_interrupted_again_and_again_is_the_same_search(monkeypatch):
+    base = {"model": "mlp", "rounds": 10, "clients_per_round": 3, "runtime.checkpoint_seconds": 0}
+    whole = tune(base, trials=13, parallel=1, output="whole")
+    calls = itertools.count(1)
+    judge = optuna.Trial.should_prune
+
+    def interrupt_some_verdicts(trial):
+        if next(calls) % 11 == 0:
+            raise KeyboardInterrupt
+        return judge(trial)
+
+    monkeypatch.setattr(optuna.Trial, "should_prune", interrupt_some_verdicts)
+    resumed = None
+    while resumed is None:
+        with contextlib.suppress(KeyboardInterrupt):
+            resumed = tune(base, trials=13, parallel=1)
+    assert next(calls) > 50 and "PRUNED" in set(whole.trials["state"])
+    assert Path("out/trials.csv").read_text() == Path("whole/trials.csv").read_text()
+    reports = [[trial.intermediate_values for trial in result.study.trials] for result in (whole, resumed)]
+    assert reports[0] == reports[1]
+    assert model_bytes(resumed.winner) == model_bytes(whole.winner)
+
+
+def test_a_trial_that_runs_out_of_patience_is_complete():
+    base = {"model": "mlp", "rounds": 50, "stop.patience": 2}
+    result = tune(base, space={"local.lr": {"low": 1e-9, "high": 1e-8}}, trials=2)
+    assert result.trials["state"].tolist() == ["COMPLETE", "COMPLETE"]
+    assert result.winner["rounds"] == 3
+    assert "too few trials" in answer_of("out/report.html")
 
 
 def test_kinds_can_be_searched_seeds_averaged_and_a_diverging_trial_fails_alone():

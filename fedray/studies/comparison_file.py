@@ -1,0 +1,180 @@
+"""A comparison's file: its methods, grid and seeds, and the runs that they make."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import xxhash
+from pydantic import Field, PositiveFloat, model_validator
+
+from fedray.base import files
+from fedray.base.errors import InputError, suggest
+from fedray.base.parts import BadKey, Share
+from fedray.reports.verdicts import FAILURE_FILE
+from fedray.settings import trees, yaml_files
+from fedray.settings.schema import Settings
+from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, overlap
+from fedray.tasks import metrics
+
+if TYPE_CHECKING:
+    from fedray.runs.driver import Role
+
+SEARCHED_MARK = "# Searched: "
+"""In a study's `best.yaml`, the searched keys follow this."""
+SCORES = [
+    *(f"{split}_{name}" for split in ("test", "val", "best_test") for name in metrics.METRICS),
+    "worst_tenth_accuracy",
+]
+
+
+class ComparisonFile(CampaignFile):
+    methods: dict[str, dict[str, Any] | None] = Field(min_length=1, description="Each method's name and own settings.")
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field({}, description="Keys, and the values to cross.")
+    seeds: list[int] = Field([], description="Default: the base's seed alone.")
+    baseline: str | None = Field(None, description="The method that others are tested against. Default: the first.")
+    metric: str = Field("test_accuracy", description="The main one in tables, plots and costs to the target.")
+    target: PositiveFloat | None = Field(
+        None, description="A value of `metric` on validation. Default: within 5% of the baseline's final mean."
+    )
+    target_accuracy: Share | None = Field(None, description="Instead, a validation accuracy, whatever `metric` is.")
+
+    @model_validator(mode="after")
+    def _names_what_exists(self) -> Self:
+        if self.metric not in SCORES:
+            raise BadKey("metric", f"unknown metric {self.metric!r}. {suggest(self.metric, SCORES)}")
+        if self.baseline is not None and self.baseline not in self.methods:
+            raise BadKey("baseline", f"there is no method {self.baseline!r}. {suggest(self.baseline, self.methods)}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if self.target and self.target_accuracy:
+            raise BadKey("target", "target_accuracy is set too. Keep one.")
+        if self.target and self.target > 1 and self.target_metric != "val_loss":
+            raise BadKey("target", f"{self.target_metric} is at most 1. Write a percentage such as 90 as 0.9.")
+        return self
+
+    @model_validator(mode="after")
+    def _makes_distinct_runs(self) -> Self:
+        lists = {"seeds": self.seeds, **{f"grid.{key}": values for key, values in self.grid.items()}}
+        for key, values in lists.items():
+            if len(set(map(repr, values))) < len(values):
+                raise BadKey(key, "a value is listed twice. Keep one.")
+        if math.prod(map(len, self.grid.values())) * len(self.methods) * len(self.all_seeds) > MAX_RUNS:
+            raise BadKey("grid", f"the plan is past the limit of {MAX_RUNS:,} runs.")
+        for name, own in self.methods.items():
+            if clash := overlap(trees.flatten(own or {}), [*self.grid, "seed", "output"]):
+                message = f"its {min(clash)} would be ignored, since the plan sets that. Remove it."
+                raise BadKey(f"methods.{name}", message)
+        if clash := self.grid.keys() & {"seed", "output"}:
+            raise BadKey(f"grid.{min(clash)}", "it would be ignored. Use seeds and output at the top of the file.")
+        return self
+
+    @property
+    def varied(self) -> list[str]:
+        return [*self.grid, "seed"] if self.seeds else list(self.grid)
+
+    @property
+    def all_seeds(self) -> list[int]:
+        return self.seeds or [self.base.get("seed", 0)]
+
+    @property
+    def curve_metric(self) -> str:
+        """This is the main metric as it is measured on validation. The worst tenth is not, so accuracy stands in."""
+        if self.metric == "worst_tenth_accuracy":
+            return "val_accuracy"
+        return self.metric.removeprefix("best_").replace("test_", "val_")
+
+    @property
+    def target_metric(self) -> str:
+        return "val_accuracy" if self.target_accuracy else self.curve_metric
+
+    @classmethod
+    def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
+        tree = dict(super().anchored(tree, folder))
+        if isinstance(tree.get("grid"), dict):
+            grid = trees.flatten(tree["grid"])
+            tree["grid"] = dict(anchored_values(key, values, folder) for key, values in grid.items())
+        if isinstance(tree.get("methods"), dict):
+            tree["methods"] = {name: _method_settings(own, folder) for name, own in tree["methods"].items()}
+        return tree
+
+    def planned_runs(self) -> list[PlannedRun]:
+        planned = []
+        grid_values = itertools.product(*self.grid.values())
+        for seed, values, (method, own) in itertools.product(self.all_seeds, grid_values, self.methods.items()):
+            cell = dict(zip(self.grid, values))
+            try:
+                settings = self.settings(
+                    f"runs/{_folder_name(method, cell)}-seed{seed}", own or {}, cell, {"seed": seed}
+                )
+            except InputError as error:
+                place = f" at {cell}" if cell else ""
+                raise InputError(f"Method {method}{place}: {error}") from None
+            planned.append(PlannedRun(method, cell, settings))
+        if len({run.path for run in planned}) < len(planned):
+            raise InputError(
+                "grid: two of its paths end in the same name, so tables could not tell them apart. Rename one."
+            )
+        return planned
+
+
+def _folder_name(method: str, cell: dict[str, Any]) -> str:
+    """The name ends in a hash, which keeps apart names that read alike once their punctuation is gone."""
+    labels = {key: Path(value).name if isinstance(value, str) else str(value) for key, value in cell.items()}
+    readable = re.sub(r"[^\w.]+", "-", " ".join([method, *labels.values()]), flags=re.ASCII).strip("-.")
+    digest = xxhash.xxh32_hexdigest(json.dumps([method, sorted(labels.items())]).encode())
+    return f"{readable[:80]}-{digest[:6]}"
+
+
+def _method_settings(own: Any, folder: Path) -> Any:
+    """A method's `from` brings in the keys that a study searched, with their sections' kinds."""
+    if not isinstance(own, dict):
+        return own
+    rest = trees.normalise({key: value for key, value in own.items() if key != "from"}, folder)
+    if "from" not in own:
+        return rest
+    path = Path(trees.absolute(str(own["from"]), folder))
+    found = re.search(rf"^{SEARCHED_MARK}(.*)$", files.read_text(path, yaml_files.MAX_BYTES), re.MULTILINE)
+    if found is None:
+        raise InputError(f"from: {path} is not a study's best.yaml, which lists its searched keys in a comment.")
+    keys = [key.strip() for key in found[1].split(",")]
+    keys += [f"{key.partition('.')[0]}.kind" for key in keys]
+    best = trees.flatten(yaml_files.read(path))
+    return trees.merge(trees.normalise({key: best[key] for key in keys if key in best}, path.parent), rest)
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    method: str
+    cell: dict[str, Any]
+    settings: Settings
+
+    @property
+    def path(self) -> Path:
+        return Path(str(self.settings.output))
+
+    @property
+    def name(self) -> str:
+        cell = [f"{key.rpartition('.')[2]}={Path(str(value)).name}" for key, value in self.cell.items()]
+        return ", ".join([self.method, *cell, f"seed {self.settings.seed}"])
+
+    @property
+    def status(self) -> str | None:
+        """This is the run's end state as MLflow names it, or None while it is still to do."""
+        if (self.path / "result.json").exists():
+            return "FINISHED"
+        if (self.path / FAILURE_FILE).exists():
+            return "FAILED"
+        return None
+
+    def role(self, parent: Path) -> Role:
+        from fedray.runs.driver import Role
+
+        return Role(self.name, parent, {"method": self.method})

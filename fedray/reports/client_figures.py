@@ -28,7 +28,8 @@ def add_heat_map(page: Page, clients: Clients, classes: Sequence[str]) -> None:
     mixes = clients.class_counts[drawn].toarray() / np.maximum(clients.sizes[drawn, None], 1)
 
     caption = "Each column is a client's mix of classes. The bar above it is its size."
-    height = 2 + 0.17 * min(len(classes), FEW) + _room_for_names(clients)
+    height = 2 + 0.17 * len(classes) if len(classes) <= FEW else 5
+    height += _room_for_names(clients)
     with page.figure("classes", "Who holds what", caption, height=height) as (ax,):
         left = -0.5
         right = clients.count - 0.5

@@ -1,5 +1,6 @@
 """A comparison's figures, each of which can stand alone in a paper."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,7 +95,7 @@ def add_final_scores(page: Page, findings: Findings) -> None:
         row = panels[start : start + _PANELS_IN_A_ROW]
         with page.figure(f"final-{number}", heading, caption, len(row), height, sharey=across is None) as axes:
             for ax, (cell, rows) in zip(axes, row):
-                ax.set_title("\n".join(short(cell_name({key: value}), 32) for key, value in cell.items()))
+                ax.set_title(textwrap.fill(short(cell_name(cell), 100), 66 // len(row)))
                 if across:
                     _draw_against_key(ax, rows, across, findings.methods)
                 else:

@@ -38,9 +38,14 @@ class Importance:
     """The shares rest on this many trials."""
 
 
-def importance(study: Study, objective: int = 0) -> Importance:
-    """Find the keys that matter for one objective, from complete, pruned and failed trials alike."""
+def importance(study: Study, objective: int = 0, is_cost: bool = False) -> Importance:
+    """Find the keys that matter for one objective, from complete and pruned trials alike.
+
+    A failed trial counts as the worst score. It says nothing of a cost, and is then left out.
+    """
     ended = [trial for trial in study.trials if trial.state.is_finished()]
+    if is_cost:
+        ended = [trial for trial in ended if trial.state != TrialState.FAIL]
     complete = [trial for trial in ended if trial.state == TrialState.COMPLETE]
     if len(ended) < MIN_TRIALS or not complete:
         return Importance({}, len(ended))
@@ -49,7 +54,7 @@ def importance(study: Study, objective: int = 0) -> Importance:
     values = np.array([final_value(trial, complete, objective) for trial in ended])
     if study.directions[objective] == StudyDirection.MINIMIZE:
         values = -values
-    values[np.isnan(values)] = np.nanmin(values) - (np.nanstd(values) or 1)  # A failed trial is the worst.
+    values[np.isnan(values)] = np.nanmin(values) - (np.nanstd(values) or 1)
     if np.ptp(values) == 0:
         return Importance({}, len(ended))
     keys = sorted({key for trial in ended for key in trial.params})

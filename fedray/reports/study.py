@@ -51,7 +51,10 @@ class StudyFindings:
 
     @cached_property
     def importances(self) -> dict[str, Importance]:
-        return {name: importance(self.study, number) for number, name in enumerate(self.objectives)}
+        return {
+            name: importance(self.study, number, is_cost=not name.startswith("val_"))
+            for number, name in enumerate(self.objectives)
+        }
 
     @property
     def maximises(self) -> bool:

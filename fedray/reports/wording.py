@@ -1,5 +1,6 @@
 """How pages and tables name metrics, keys, data sets and budgets."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,12 @@ _KEY_NAMES = {
     "server.lr": "server learning rate",
     "lora.rank": "LoRA rank",
 }
+_LIMITS = {
+    "rounds": "{amount} round{s}",
+    "stop.sim_seconds": "{amount} simulated second{s}",
+    "stop.val_accuracy": "a validation accuracy of {amount}",
+    "stop.patience": "{amount} evaluation{s} with no gain",
+}
 
 
 def metric_name(metric: str) -> str:
@@ -50,7 +57,11 @@ def cell_name(cell: Mapping[str, Any]) -> str:
 def setting_name(key: str, value: Any) -> str:
     if key == "data.name":
         return data_name(str(value)).removesuffix(".npz")
-    return f"{key_name(key)} = {value:g}" if isinstance(value, float) else f"{key_name(key)} = {value}"
+    if isinstance(value, float):
+        return f"{key_name(key)} = {value:g}"
+    if str(value).startswith('{"'):  # A whole section, which a table holds as JSON, reads better as plain words.
+        value = re.sub(r'"kind": |[{}":]', "", value)
+    return f"{key_name(key)} = {value}"
 
 
 def data_name(name: str) -> str:
@@ -69,22 +80,22 @@ def conditions(configs: Sequence[Mapping[str, Any]]) -> str:
     models = distinct([Path(config["model.name"]).name for config in configs])
     clients = distinct([f"{config['clients']:,}" for config in configs if config.get("clients")])
     cohorts = distinct([f"{config['clients_per_round']:,}" for config in configs if config.get("clients_per_round")])
-    budgets = list(dict.fromkeys(_budget(config) for config in configs))
     sentences = [f"Data: {data}.", f"Model: {models}."]
     if clients and cohorts:
         sentences.append(f"Clients: {clients}, with {cohorts} in a round.")
-    sentences.append(f"Budget: {'; '.join(budgets[:NAMES_LISTED])}.")
+    sentences.append(f"Budget: {_budget(configs)}.")
     return " ".join(sentences)
 
 
-def _budget(config: Mapping[str, Any]) -> str:
-    limits = [counted(config["rounds"], "round")]
-    if seconds := config.get("stop.sim_seconds"):
-        limits.append(f"{seconds:,g} simulated seconds")
-    if accuracy := config.get("stop.val_accuracy"):
-        limits.append(f"a validation accuracy of {accuracy:g}")
-    if patience := config.get("stop.patience"):
-        limits.append(f"{counted(patience, 'evaluation')} with no gain")
+def _budget(configs: Sequence[Mapping[str, Any]]) -> str:
+    limits = []
+    for key, template in _LIMITS.items():
+        values = [config[key] for config in configs if config.get(key)]
+        if not values:
+            continue
+        amount = " to ".join(f"{value:,.10g}" for value in sorted({min(values), max(values)}))
+        limit = template.format(amount=amount, s="" if amount == "1" else "s")
+        limits.append(limit if len(values) == len(configs) else f"in some runs {limit}")
     return limits[0] if len(limits) == 1 else f"{listing(limits, 'or')}, whichever comes first"
 
 

@@ -7,7 +7,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
 from simulated_studies import NOISES, SHAPES, simulate, verdict
 
-from fedray.reports.importance import final_value, importance
+from fedray.reports.importance import Importance, final_value, importance
 
 
 @pytest.mark.parametrize(("trials", "seeds", "least_right"), [(12, 3, 0.45), (30, 1, 0.8)])
@@ -52,6 +52,7 @@ def study_of(rows):
 def test_a_key_that_makes_trials_fail_matters():
     rows = [({"x": i / 16, "y": i * 7 % 16 / 16}, None if i > 9 else 0.8) for i in range(16)]
     assert list(importance(study_of(rows)).shares) == ["x"]
+    assert importance(study_of(rows), is_cost=True) == Importance({}, trials=10)
 
 
 def test_a_kinds_own_key_does_not_take_the_kinds_credit():

@@ -70,6 +70,14 @@ def test_the_data_sets_and_the_budget_are_named():
     )
 
 
+def test_budgets_that_differ_are_given_as_a_range():
+    config = {"data.name": "digits", "model.name": "cnn"}
+    configs = [{**config, "rounds": 1000}, {**config, "rounds": 5, "stop.patience": 1}, {**config, "rounds": 20}]
+    assert conditions(configs).endswith(
+        "Budget: 5 to 1,000 rounds or in some runs 1 evaluation with no gain, whichever comes first."
+    )
+
+
 def test_the_terminal_can_have_verdicts_without_matplotlib():
     program = "import sys, fedray.reports.verdicts; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -23,14 +23,14 @@ class Clients:
 
     Args:
         events: The lines of `events.jsonl`.
-        class_counts: A dense or sparse array of clients × classes.
+        class_counts: A sparse array of clients × classes.
         names: The sites' names, or None if clients have only numbers.
         multi_label: An image may then have several classes, so a client's size is counted in labels.
     """
 
-    def __init__(self, events: Events, class_counts: Any, names: Sequence[str] | None, multi_label: bool) -> None:
+    def __init__(self, events: Events, class_counts: csr_array, names: Sequence[str] | None, multi_label: bool) -> None:
         self.events = events
-        self.class_counts = csr_array(class_counts)
+        self.class_counts = class_counts
         self.names = names
         self.count: int = self.class_counts.shape[0]
         self.sizes = self.class_counts.sum(axis=1)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scipy.sparse import csr_array
+
 from fedray.base.terminal import byte_size
 from fedray.reports import client_figures, score_figures, verdicts
 from fedray.reports.clients import Clients, Events, add_table, tell_who_is_heard
@@ -55,7 +57,7 @@ def write_plan(
     path: Path,
     totals: Mapping[str, Any],
     events: Events,
-    class_counts: Any,
+    class_counts: csr_array,
     classes: Sequence[str],
     client_names: Sequence[str] | None,
     *,

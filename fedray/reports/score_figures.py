@@ -27,8 +27,8 @@ def add_curves(page: Page, history: Sequence[Record], result: Mapping[str, Any])
         with page.figure("accuracy", "Accuracy", columns=len(COSTS), height=2.7, sharey=True) as axes:
             for ax, cost in zip(axes, COSTS):
                 _draw_lines(ax, history, cost, _ACCURACIES)
-                if (constant := result.get("constant_val_accuracy")) is not None:
-                    ax.axhline(constant, color=GREY, linestyle="--", linewidth=1, label="a constant answer")
+                if (constant := result.get("constant_test_accuracy")) is not None:
+                    ax.axhline(constant, color=GREY, linestyle="--", linewidth=1, label="a constant, on test")
                 if result and result["best_round"] <= len(history):
                     best = history[result["best_round"] - 1]
                     ax.axvline(best[cost], color=BLACK, linestyle=":", linewidth=1, label="best round")

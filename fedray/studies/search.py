@@ -138,11 +138,9 @@ class Search:
             watcher(record)
         if watcher.pruned_round is None or not folder.result.exists():
             self.campaign.run(settings, role, backend, watcher)
-        result = folder.read("result.json")
-        ended_by_itself = "stopped_by" in result and result["rounds"] == watcher.pruned_round
-        if watcher.pruned_round is not None and not ended_by_itself:
+        if watcher.pruned_round is not None:
             raise optuna.TrialPruned
-        return result
+        return folder.read("result.json")
 
     def _role(self, number: int, seed: int) -> Role:
         name = f"trial {number}, seed {seed}" if len(self.file.seeds) > 1 else f"trial {number}"

@@ -51,6 +51,7 @@ def test_among_a_hundred_clients_the_one_that_is_never_heard_is_named():
 def test_a_model_that_does_not_learn_is_called_that():
     train({**REPORTED, "local.lr": 1e-9})
     assert answer_of(PAGE).startswith("The model did not learn.")
+    assert "better than a constant" in answer_of(PAGE)
     assert "The last model finds no test image of classes" in answer_of(PAGE)
 
 

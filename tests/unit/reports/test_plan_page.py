@@ -26,7 +26,7 @@ def test_a_plan_names_the_sites_that_are_always_dropped_slow_or_never_picked():
         job(1, 9, "late", 2),
         job(2, 2, "accepted", 2),
     ]
-    counts = np.array([[10, 0], [5, 25], [20, 20], [0, 20]])
+    counts = csr_array([[10, 0], [5, 25], [20, 20], [0, 20]])
     names = ["Lyon", "서울대병원", "<b>Oslo</b>", "Bell\x07"]
     settings = loading.load({"data": "bloodmnist", "rounds": 2})
     page = write_plan(Path("plan.html"), TOTALS, events, counts, ["정상", "폐렴"], names, settings=settings)

@@ -5,18 +5,30 @@ import difflib
 import errno
 import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class InputError(ValueError):
-    """A setting or a file is wrong. The message names it and the fix. Exit status 2."""
+    """A setting or a file is wrong. The message names it and the fix. The command exits with 2."""
 
 
 class RunError(RuntimeError):
-    """Good input, but the run could not finish. Exit status 1."""
+    """The input was good, but the run could not finish. The command exits with 1."""
 
 
 class TrainingFailed(RunError):
     """Training diverged or accepted nothing. The same settings would fail in the same way."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
+def disk_full_error(folder: Path | None = None) -> RunError:
+    place = f" at {folder}" if folder else ""
+    return RunError(f"The disk is full{place}. What was saved before is whole: make room, then resume or start again.")
 
 
 @contextlib.contextmanager
@@ -27,18 +39,19 @@ def contained() -> Iterator[None]:
     except (InputError, RunError):
         raise
     except Exception as error:
+        # PyTorch's error is known by its name, since this module must not import PyTorch.
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             raise RunError(
                 f"Out of memory ({str(error)[:200]}). Lower runtime.stack, local.batch_size or weighting.batch_size, "
                 "or run fewer actors on each device with runtime.actors and runtime.gpus_per_actor."
             ) from error
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise RunError("The disk is full. The last checkpoint is whole: make room, then resume.") from error
+        if is_disk_full(error):
+            raise disk_full_error() from error
         raise RunError(traceback.format_exc().strip()) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
+    """Return a sentence that offers the nearest choice, or all of them when none is near."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"The choices are {', '.join(choices)}."

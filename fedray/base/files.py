@@ -1,6 +1,7 @@
 """Reading users' text files, and writing files that are either whole or absent."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -8,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedray.base.errors import InputError
+from fedray.base.errors import InputError, disk_full_error, is_disk_full
+
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR)
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -23,15 +26,30 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 @contextlib.contextmanager
+def naming_disk_errors(path: Path) -> Iterator[None]:
+    """Turn a full disk, or a place that cannot be written to, into a message that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise disk_full_error(path.parent) from error
+        if error.errno in _NOT_WRITABLE:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of `path` once it is safely on disk."""
+    """Yield a file to write, which takes the place of `path` once it is safely on disk."""
     partial = path.with_name(f".{secrets.token_hex(4)}.partial")
     try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
+        with naming_disk_errors(path):
+            yield partial
+            sync(partial)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def sync(path: Path) -> None:

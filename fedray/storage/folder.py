@@ -97,9 +97,11 @@ class RunFolder:
         return self.read("checkpoint/run.json").get("client_names") if self.checkpoint.exists() else None
 
     def history(self, after: int = 0) -> list[Record]:
+        """Return a record for each round that came after round `after`."""
         return self._lines(_LOGS[0], after)
 
     def events(self) -> list[dict[str, Any]]:
+        """Return a record for each client job."""
         return self._lines(_LOGS[1], 0)
 
     def append(self, records: list[Record], events: list[Event]) -> dict[str, int]:
@@ -129,6 +131,19 @@ class RunFolder:
             files.write(self.path / name, content)
 
     def _lines(self, name: str, after: int) -> list[dict[str, Any]]:
+        """Read a log from line `after` on. A last line with no end is still being written, and is left out."""
         path = self.path / name
         whole_lines = path.read_bytes().split(b"\n")[after:-1] if path.exists() else []
-        return json.loads(b"[" + b",".join(whole_lines) + b"]")
+        records = []
+        for number, line in enumerate(whole_lines, start=after + 1):
+            try:
+                record = json.loads(line.decode())
+            except ValueError:
+                record = None
+            if not isinstance(record, dict) or "round" not in record:
+                raise InputError(
+                    f"{path} is damaged at line {number:,}. Put back a copy of it, "
+                    "or delete it and `fedray resume` will play the run again."
+                )
+            records.append(record)
+        return records

@@ -31,7 +31,7 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITI
 
 @contextlib.contextmanager
 def connected(runtime: Runtime) -> Iterator[bool]:
-    """Yields whether the Ray is private. A Ray that the caller has already initialised is used, and left running."""
+    """Yield whether the Ray is private. A Ray that the caller has already initialised is used, and left running."""
     address = runtime.address or os.environ.get("RAY_ADDRESS")
     with contextlib.ExitStack() as undo:
         undo.enter_context(_environment(_ALWAYS))
@@ -40,8 +40,9 @@ def connected(runtime: Runtime) -> Iterator[bool]:
         if ray.is_initialized():
             yield False
             return
-        with _keeping_sigterm(), warnings.catch_warnings(action="ignore"):
-            if private := address in (None, "", "local"):
+        private = address in (None, "", "local")
+        with _stopping_cleanly(), warnings.catch_warnings(action="ignore"):
+            if private:
                 _start_private(runtime, undo)
             else:
                 _join(str(address), undo)
@@ -57,11 +58,16 @@ def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
     folder = tempfile.mkdtemp(prefix="fedray", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
     undo.callback(AuthenticationTokenLoader.instance().reset_cache)
-    private = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder}
-    private["RAY_worker_niceness"] = "0"
-    # Huge pages make fresh memory far cheaper to touch, above all in a virtual machine.
-    private["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
-    undo.enter_context(_environment({**private, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
+    private = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TMPDIR": folder,
+        "RAY_worker_niceness": "0",
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        # Huge pages make fresh memory far cheaper to touch, above all in a virtual machine.
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+    }
+    undo.enter_context(_environment(private))
     undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # Listen on loopback only.
     AuthenticationTokenLoader.instance().reset_cache()
     undo.callback(_shut_down, folder)
@@ -79,16 +85,30 @@ def _start_private(runtime: Runtime, undo: contextlib.ExitStack) -> None:
 
 
 def _shut_down(folder: str) -> None:
-    """End Ray, and whichever of its processes a start that was cut short has left. They all name its folder."""
+    """End Ray, and whichever of its processes a start that was cut short has left."""
     import ray
 
-    ours = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if any(folder in word for word in child.cmdline()):
-                ours += [child, *child.children(recursive=True)]
+    # Workers rename themselves, so they can only be found as children while their raylet lives.
+    started = _ray_processes(folder)
     ray.shutdown()
-    for process in ours:
+    _kill(started)
+    # A raylet that was still starting may have launched an agent since, which is now nobody's child.
+    _kill(_ray_processes(folder))
+
+
+def _ray_processes(folder: str) -> list[psutil.Process]:
+    """Find the processes of the private Ray in `folder`, which was given to them and which their commands name."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            names_folder = any(folder in word for word in process.cmdline())
+            if names_folder and process.environ().get("RAY_TMPDIR") == folder:
+                found += [process, *process.children(recursive=True)]
+    return found
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
 
@@ -127,11 +147,37 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a handler of its own."""
+def _stopping_cleanly() -> Iterator[None]:
+    """Let Ctrl-C and SIGTERM end a start through Python's exceptions, so that what has been started is undone."""
+    from ray._private import ray_constants, utils, worker
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     handler = signal.getsignal(signal.SIGTERM)
+    with contextlib.ExitStack() as patches:
+        # Ray installs a handler that exits. It serves during the start, unless the caller has one of its own.
+        patches.callback(signal.signal, signal.SIGTERM, handler)
+        if callable(handler):
+            patches.enter_context(patch.object(utils, "set_sigterm_handler"))
+        # An exception in the middle of `connect` aborts the process from C++, and nothing would be undone.
+        patches.enter_context(patch.object(worker, "connect", _signals_put_off()(worker.connect)))
+        patches.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, create=True))
+        yield
+
+
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Deliver Ctrl-C or SIGTERM only when the block has ended."""
+    received = []
+    handlers = {
+        number: signal.signal(number, lambda number, frame: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])

@@ -3,12 +3,12 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import fedray
-from fedray.base.errors import InputError, RunError
+from fedray.base.errors import InputError, RunError, disk_full_error, is_disk_full
 
 app = typer.Typer(
     help="Federated learning on Ray. Settings come from a YAML file, from key=value words, or both.",
@@ -20,6 +20,7 @@ app = typer.Typer(
 Words = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value ...]", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+PlanPage = Annotated[Path, typer.Option(help="Where the heat map and the timeline are drawn.")]
 
 
 def _parsed(words: list[str] | None) -> dict[str, Any]:
@@ -41,18 +42,14 @@ def run(words: Words = None) -> None:
 
 
 @app.command()
-def plan(
-    words: Words = None,
-    report: Annotated[Path, typer.Option(help="Where the heat map and the timeline are drawn.")] = Path(
-        "runs/plan.html"
-    ),
-) -> None:
+def plan(words: Words = None, report: PlanPage = Path("runs/plan.html")) -> None:
     """Show the partition, who is dropped, simulated time and bytes, without training."""
+    from fedray.base.places import lasting
+    from fedray.base.terminal import console
+
     planned = fedray.plan(*_file_and_overrides(words))
     planned.show()
-    from fedray.base.places import lasting
-
-    print(f"\nHeat map and timeline: {planned.write_page(lasting(report))}")
+    console().print(f"\nHeat map and timeline: {planned.write_page(lasting(report))}")
 
 
 @app.command()
@@ -97,8 +94,9 @@ def report(folder: RunDir) -> None:
 
 @app.command()
 def sync(folder: RunDir, words: Overrides = None) -> None:
-    """Log to MLflow whatever it lacks of a run."""
+    """Log to MLflow whatever it lacks of a run, however long the uploads take."""
     fedray.sync(folder, _parsed(words))
+    print(f"MLflow has all of {folder}.")
 
 
 @app.command()
@@ -107,14 +105,24 @@ def ui(words: Words = None, port: Annotated[int, typer.Option(min=1, max=65535)]
     from fedray.settings import loading
     from fedray.tracking.ui import serve
 
-    serve(loading.load(*_file_and_overrides(words)).tracking.uri, port)
+    tracking = loading.load(*_file_and_overrides(words)).tracking
+    serve(tracking.uri, tracking.experiment, port)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM stops a run as Ctrl-C does.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="fedray")
     except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _exit_with(error)
+    except OSError as error:
+        # Libraries write too, in the temporary folder for instance, and a log may lie on the same disk.
+        if not is_disk_full(error):
+            raise
+        _exit_with(disk_full_error(Path(error.filename).parent if error.filename else None))
+
+
+def _exit_with(error: InputError | RunError) -> NoReturn:
+    print(f"Error: {error}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,10 +1,11 @@
 """The driver's end of MLflow logging.
 
-A process of its own copies run folders into MLflow, so a slow or absent store never holds training up, and
-MLflow's imports, logging and telemetry switches stay out of the user's process.
+A process of its own, the writer, copies run folders into MLflow. So a slow or absent store never holds training up,
+and MLflow's imports, logging and telemetry switches stay out of the user's process. The two speak in lines of JSON.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -13,13 +14,24 @@ import sys
 import threading
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fedray.base.terminal import warn
 
 PATIENCE_SECONDS = 60
-QUIET_MLFLOW = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_DISABLE_AGENT_HINT": "1"}
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "8", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+"""How long an ended run waits for a store that makes no progress."""
+MLFLOW_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+}
+# The writer tries again by itself, and a server may be silent for long while it passes a model on to its storage.
+_REQUEST_DEFAULTS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3600", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+_EXIT_SECONDS = 15
+
+Status = Literal["RUNNING", "FINISHED", "PRUNED", "KILLED", "FAILED"]
+Reply = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,67 +43,88 @@ class Entry:
     experiment: str
     name: str
     params: dict[str, Any] = field(default_factory=dict)
+    summary: str = ""
+    """A sentence on what is run, with which the run's description begins."""
     parent: str | None = None
     """The folder of the study or comparison, which is posted first."""
-    status: str = "RUNNING"
+    status: Status = "RUNNING"
+    error: str | None = None
     log_model: bool = False
     started: float = field(default_factory=time.time)
+    """When the work on this folder began. The posts of one sitting share it."""
     posted: float = 0.0
 
 
 class Mirror:
+    """Starts the writer when it is first needed, and hands it entries."""
+
     def __init__(self) -> None:
         self.process: subprocess.Popen[str] | None = None
-        self.replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self.replies: queue.Queue[Reply | None] = queue.Queue()
         self.lock = threading.Lock()
+        self.has_posted = False
+        self.flush_numbers = itertools.count(1)
 
     def start(self) -> None:
-        """Optional: lets MLflow load while other things do. Nothing is stored before the first post."""
-        if self.process is None or self.process.poll() is not None:
-            self.replies = queue.Queue()
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fedray.tracking.mlflow_writer"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                text=True,
-                env={**_IMPATIENT, **os.environ, **QUIET_MLFLOW, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                # It outlives Ctrl-C for long enough to mark its runs as killed. In a session of its own, Linux would
-                # give it as much time as all the actors together, however nice it was.
-                process_group=0,
-            )
-            self.posted = False
-            threading.Thread(target=self._listen, args=(self.process, self.replies), daemon=True).start()
+        """Let MLflow load while other things do. This is optional, and nothing is stored before the first post."""
+        if self.process is not None and self.process.poll() is None:
+            return
+        search_path = os.pathsep.join(filter(None, sys.path))
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedray.tracking.mlflow_writer"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env={**_REQUEST_DEFAULTS, **os.environ, **MLFLOW_ENVIRONMENT, "PYTHONPATH": search_path},
+            # It outlives Ctrl-C for long enough to mark its runs as killed. In a session of its own, Linux would
+            # give it as much time as all the actors together, however nice it was.
+            process_group=0,
+        )
+        self.replies = queue.Queue()
+        self.has_posted = False
+        threading.Thread(target=_listen, args=(self.process, self.replies), daemon=True).start()
 
     def post(self, entry: Entry) -> None:
-        """While its status is RUNNING, a folder's new rounds are logged every few seconds."""
-        self._send({**asdict(entry), "posted": time.time()})
+        """Have a folder logged. While its status is RUNNING, its new rounds are logged every few seconds."""
+        self._send({"entry": {**asdict(entry), "posted": time.time()}})
 
     def hurry(self) -> None:
         """Start storing what was posted, without waiting for it."""
-        self._send({"flush": False})
+        self._send({"hurry": True})
 
-    def flush(self) -> bool:
-        """Wait until all that was posted is stored, or the store has failed once more. Returns which."""
-        if self.process is None or not self.posted:
+    def flush(self, *, patient: bool = False) -> bool:
+        """Wait until all that was posted is stored or has failed once more, and return whether all is stored.
+
+        Unless it is `patient`, the wait also ends when the store has made no progress for `PATIENCE_SECONDS`.
+        """
+        if self.process is None or not self.has_posted:
             return True
-        self._send({"flush": True})
-        try:
-            while (reply := self.replies.get(timeout=PATIENCE_SECONDS)) and "behind" not in reply:
-                pass
-        except queue.Empty:
-            reply = None
-        if reply is None or reply["behind"]:
-            warn("MLflow is behind. The run folder has everything: `fedray sync FOLDER` catches MLflow up.")
-            return False
-        return True
+        number = next(self.flush_numbers)
+        self._send({"flush": number})
+        with contextlib.suppress(queue.Empty):
+            while reply := self.replies.get(timeout=None if patient else PATIENCE_SECONDS):
+                if reply.get("flushed") == number:
+                    if reply["complete"]:
+                        return True
+                    break
+        if not patient:
+            warn(
+                "MLflow is behind, but the folder has everything. To catch MLflow up, use `fedray sync RUN_DIR`, "
+                "or run a study or a comparison again."
+            )
+        return False
 
     def close(self) -> None:
-        if self.process is not None:
-            assert self.process.stdin
+        """End the writer, which first marks the runs that are still going as killed."""
+        if self.process is None:
+            return
+        assert self.process.stdin
+        try:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 self.process.stdin.close()
-                self.process.wait(15 if self.posted else 0)
+                self.process.wait(_EXIT_SECONDS if self.has_posted else 0)
+        finally:
             self.process.kill()
             self.process.wait()
             self.process = None
@@ -100,15 +133,19 @@ class Mirror:
         with self.lock, contextlib.suppress(BrokenPipeError):
             self.start()
             assert self.process and self.process.stdin
-            self.posted = True
+            self.has_posted = True
             print(json.dumps(message), file=self.process.stdin, flush=True)
 
-    @staticmethod
-    def _listen(process: subprocess.Popen[str], replies: queue.Queue[dict[str, Any] | None]) -> None:
-        assert process.stdout
+
+def _listen(process: subprocess.Popen[str], replies: queue.Queue[Reply | None]) -> None:
+    """Pass on the writer's replies, and then None when it has ended."""
+    assert process.stdout
+    try:
         with process.stdout:
             for reply in map(json.loads, process.stdout):
                 if "warning" in reply:
                     warn(reply["warning"])
-                replies.put(reply)
+                else:
+                    replies.put(reply)
+    finally:
         replies.put(None)

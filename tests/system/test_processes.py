@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import faults
@@ -16,6 +18,7 @@ from helpers import (
     FEDRAY,
     MODELS,
     NO_REPORTING,
+    QUICK,
     UNTRACKED,
     actors,
     alive,
@@ -29,6 +32,8 @@ from helpers import (
     words,
 )
 from mlflow import MlflowClient
+
+import fedray
 
 ENDLESS = {"rounds": 10**6, "runtime.actors": 1, "runtime.gpus_per_actor": 0, "tracking.report": False}
 UNSET = (*NO_REPORTING, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "CI", "PYTEST_CURRENT_TEST", "NO_PROXY", "no_proxy")
@@ -92,6 +97,69 @@ def test_an_interrupt_leaves_no_process_and_a_run_that_resumes_in_the_same_mlflo
     assert [metric.step for metric in client.get_metric_history(run.info.run_id, "train_loss")] == list(
         range(1, rounds + 1)
     )
+
+
+def in_session(leader):
+    """Return the live processes that a command has started, also those that are no longer its children."""
+
+    def belongs(process):
+        with contextlib.suppress(OSError):
+            return os.getsid(process.pid) == leader.pid
+
+    return alive(filter(belongs, psutil.process_iter()))
+
+
+@pytest.mark.parametrize(("interrupt", "delay"), [(signal.SIGTERM, 0), (signal.SIGTERM, 0.1), (signal.SIGINT, 0.3)])
+def test_an_interrupt_while_ray_starts_leaves_no_process(interrupt, delay):
+    def has_raylet():
+        with contextlib.suppress(psutil.Error):
+            return any(child.name() == "raylet" for child in driver.children())
+
+    with background([*FEDRAY, "run", *words({**ENDLESS, **UNTRACKED})]) as driver:
+        wait_for(has_raylet)
+        time.sleep(delay)
+        driver.send_signal(interrupt)
+        try:
+            assert driver.wait(60) == 130
+            wait_for(lambda: not in_session(driver), 3)
+        finally:
+            for process in in_session(driver):
+                process.kill()
+    assert Path("background.log").read_text().strip() == ""
+
+
+def test_training_goes_on_when_the_reader_of_its_output_has_gone():
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [*FEDRAY, "run", *words({**QUICK, "model": "mlp", "rounds": 3, "output": "run"})]
+    done = subprocess.run(command, stdout=writing_end, stderr=subprocess.PIPE, text=True)
+    os.close(writing_end)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(Path("run/result.json").read_text())["rounds"] == 3
+
+
+def test_a_disk_that_is_full_at_the_start_is_named():
+    """The disk is a tiny file system that only the command can see."""
+    Path("disk").mkdir()
+    script = 'mount -t tmpfs -o size=4k tmpfs disk && head -c 4096 /dev/zero > disk/filler && exec "$@"'
+    on_full_disk = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*on_full_disk, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a file system")
+    command = [*on_full_disk, *FEDRAY, "run", *words({**QUICK, "model": "mlp", "output": "disk/run"})]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
+    assert done.stderr.startswith(f"Error: The disk is full at {Path('disk/run').absolute()}")
+
+
+def test_a_damaged_log_is_named_and_the_remedy_works():
+    run = train({"model": "mlp", "output": "run"})
+    whole = record_of(run)
+    lines = Path("run/events.jsonl").read_text().splitlines(keepends=True)
+    Path("run/events.jsonl").write_text("".join([*lines[:2], lines[2][:30], *lines[3:]]))
+    with pytest.raises(fedray.InputError, match=r"events\.jsonl is damaged at line 3"):
+        run.events  # noqa: B018
+    Path("run/events.jsonl").unlink()
+    assert record_of(fedray.resume("run", quiet=True)) == whole
 
 
 def test_an_error_leaves_no_process():

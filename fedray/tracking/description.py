@@ -1,0 +1,30 @@
+"""The few sentences that say, in MLflow's UI, what a run is and how it went."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fedray.tracking.mirror import Entry
+
+_MAX_LENGTH = 2000
+
+
+def describe(entry: Entry, result: Mapping[str, Any] | None) -> str:
+    """Return Markdown, in which users' names and messages stay text."""
+    text = f"{entry.summary} {_outcome(entry, result)}".strip()[:_MAX_LENGTH]
+    return re.sub(r"[\\`*\[\]<>~]|(?<![^\W_])_", r"\\\g<0>", " ".join(text.split()))
+
+
+def _outcome(entry: Entry, result: Mapping[str, Any] | None) -> str:
+    if entry.status == "FAILED":
+        return f"It failed: {entry.error}" if entry.error else "It failed."
+    if entry.status == "KILLED":
+        return "It was stopped, and can be continued."
+    if result is None:
+        return ""
+    if entry.status == "PRUNED":
+        return f"It was pruned after round {result['rounds']}, since it was behind the other trials."
+    for split, key in (("test", "test_accuracy"), ("validation", "val_accuracy")):
+        if result.get(key) is not None:
+            return f"Its {split} accuracy is {result[key]:.1%} after round {result['rounds']}."
+    return f"It ended after round {result['rounds']}."

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedray.base.errors import InputError
+from fedray.runs.placing import placed, saved_settings
 from fedray.runs.results import Run
 from fedray.settings import loading, trees
 from fedray.settings.loading import SettingsSource
@@ -94,17 +96,16 @@ def predict(folder: str | os.PathLike[str], images: Any, *, best: bool = False) 
 def sync(folder: str | os.PathLike[str], overrides: Overrides = None) -> None:
     """Log to MLflow whatever it lacks of a run."""
     from fedray.base.errors import RunError
-    from fedray.runs import driver
     from fedray.runs.session import shared_session
     from fedray.storage.folder import claimed
+    from fedray.tracking import entries
 
-    settings = driver.placed(_saved_settings(folder, overrides, {}))
+    settings = placed(_saved_settings(folder, overrides, {}))
     path = Path(str(settings.output))
     with shared_session() as session, claimed(path):
-        status = "FINISHED" if (path / "result.json").exists() else "KILLED"
-        session.mirror.post(driver.mlflow_entry(settings, driver.Role(), status))
-        if not session.mirror.flush():
-            raise RunError("MLflow could not be caught up.")
+        session.mirror.post(replace(entries.run_entry(settings), status=entries.end_status(path)))
+        if not session.mirror.flush(patient=True):
+            raise RunError("MLflow still lacks a part of this run, for the reasons above. The folder has everything.")
 
 
 @contextlib.contextmanager
@@ -134,7 +135,7 @@ def _saved_settings(folder: str | os.PathLike[str], overrides: Overrides, object
         )
     if "output" in trees.flatten(overrides or {}):
         raise InputError("output: a run continues in its own folder. To keep the old one, copy it and resume the copy.")
-    return loading.load(path / "config.yaml", overrides, {**objects, "output": path})
+    return loading.load(saved_settings(path), overrides, {**objects, "output": path})
 
 
 def _execute(
@@ -144,7 +145,7 @@ def _execute(
     from fedray.runs.progress import Display, Printed
     from fedray.runs.session import shared_session
 
-    settings = driver.placed(settings)
+    settings = placed(settings)
     display = Display() if quiet else Printed()
     with shared_session() as session:
         folder = driver.execute(settings, session, display, resuming=resuming, on_round=on_round)

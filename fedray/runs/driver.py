@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedray.base import files, places
+from fedray.base import files
+from fedray.base.errors import TrainingFailed
 from fedray.base.terminal import console, warn
-from fedray.data.readers import named
 from fedray.data.store import DividedStore
 from fedray.federation.experiment import Setup, prepare
 from fedray.federation.messages import Inspect
@@ -18,12 +18,12 @@ from fedray.runs.progress import Display
 from fedray.runs.session import Session
 from fedray.runtime.backend import Backend
 from fedray.server.loop import Progress
-from fedray.settings import trees
 from fedray.settings.schema import Settings
 from fedray.storage import manifest
 from fedray.storage.folder import RunFolder, check_vacant, claimed
 from fedray.storage.state import Record
-from fedray.tracking.mirror import Entry
+from fedray.tracking.entries import run_entry
+from fedray.tracking.mirror import Status
 
 OnRound = Callable[[Record], bool | None]
 
@@ -36,30 +36,6 @@ class Role:
     parent: Path | None = None
     params: dict[str, Any] = field(default_factory=dict)
     test: bool = True
-
-
-def placed(settings: Settings) -> Settings:
-    """The settings with their output, store and data folder spelt out."""
-    data = settings.data
-    if named.is_named(data.name) and data.name != "digits":
-        data = data.model_copy(update={"root": str(named.folder(data.root))})
-    tracking = settings.tracking.model_copy(update={"uri": places.tracking_uri(settings.tracking.uri)})
-    output = places.lasting(settings.output) if settings.output else places.new_output()
-    return settings.model_copy(update={"output": str(output), "tracking": tracking, "data": data})
-
-
-def mlflow_entry(settings: Settings, role: Role, status: str = "RUNNING") -> Entry:
-    tracking, output = settings.tracking, Path(str(settings.output))
-    return Entry(
-        folder=str(output),
-        uri=str(tracking.uri),
-        experiment=tracking.experiment,
-        name=role.name or output.name,
-        params={**trees.flatten(manifest.public(settings)), **role.params},
-        parent=str(role.parent) if role.parent else None,
-        status=status,
-        log_model=role.parent is None if tracking.model is None else tracking.model,
-    )
 
 
 def execute(
@@ -100,11 +76,11 @@ def execute(
             check_vacant(folder.path)
             manifest.create(folder, experiment, store)
 
-        entry = mlflow_entry(settings, role)
+        entry = run_entry(settings, role.name, role.parent, role.params)
 
-        def post(status: str) -> None:
+        def post(status: Status, error: str | None = None) -> None:
             if settings.tracking.enabled:
-                session.mirror.post(replace(entry, status=status))
+                session.mirror.post(replace(entry, status=status, error=error))
 
         try:
             display.start(experiment, store.dataset, backend.description)
@@ -116,13 +92,17 @@ def execute(
                 if settings.tracking.enabled:
                     session.mirror.hurry()
                 write_report(folder)
-        except BaseException as error:
-            interrupted = isinstance(error, KeyboardInterrupt)
-            post("KILLED" if interrupted else "FAILED")
-            if interrupted and role.parent is None:
+        except KeyboardInterrupt:
+            post("KILLED")
+            if role.parent is None:
                 console(stderr=True).print(f"Stopped. Continue with: fedray resume {shlex.quote(str(folder.path))}")
             raise
-        post("KILLED" if stopped and role.parent else "FINISHED")
+        except BaseException as error:
+            post("FAILED", str(error).strip().rpartition("\n")[2] or None)
+            if reporting and isinstance(error, TrainingFailed):
+                write_report(folder, failure=str(error))
+            raise
+        post("PRUNED" if stopped and role.parent else "FINISHED")
     return folder
 
 

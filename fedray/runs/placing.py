@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from fedray.base import places, references
-from fedray.data.readers import named
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 
 
 def placed(settings: Settings) -> Settings:
     """Return the settings with their output, store and data folder spelt out."""
+    from fedray.data.readers import named
+
     data = settings.data
     if named.is_named(data.name) and data.name != "digits":
         data = data.model_copy(update={"root": str(named.folder(data.root))})

@@ -53,7 +53,16 @@ class Plan:
 
         roster = self.experiment.roster
         events = [vars(event) for event in self.events]
-        return write_plan(path, self.totals, events, roster.class_counts.sparse(), roster.classes, roster.client_names)
+        return write_plan(
+            path,
+            self.totals,
+            events,
+            roster.class_counts.sparse(),
+            roster.classes,
+            roster.client_names,
+            settings=self.experiment.settings,
+            multi_label=self.dataset.multi_label,
+        )
 
     def show(self) -> None:
         experiment = self.experiment

@@ -6,9 +6,10 @@ from typing import Any
 
 from fedray.base import places
 from fedray.base.parts import Part
-from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table
+from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table, warn
 from fedray.data.dataset import Dataset
 from fedray.federation.experiment import Experiment
+from fedray.reports import verdicts
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
@@ -57,10 +58,9 @@ class Printed(Display):
                 if screen.is_terminal or screen.is_jupyter:
                     advance(spent - before, title + accuracy)
                 else:
-                    print(
+                    screen.print(
                         f"{title}  {record['sim_seconds']:.1f} simulated s  accepted {record['accepted']}  "
-                        f"dropped {record['dropped']}  loss {number(record['train_loss'])}{measured}",
-                        flush=True,
+                        f"dropped {record['dropped']}  loss {number(record['train_loss'])}{measured}"
                     )
 
             yield show
@@ -85,6 +85,8 @@ class Printed(Display):
         if result["mlflow_run_id"]:
             pairs["MLflow"] = f"run {result['mlflow_run_id']} in {places.redact(str(settings.tracking.uri))}"
         show_pairs(pairs)
+        for text in verdicts.warnings(result):
+            warn(text)
 
 
 def number(value: float | None) -> str:

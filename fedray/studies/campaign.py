@@ -15,6 +15,7 @@ from pydantic import Field, PositiveInt
 from fedray.base import files, places
 from fedray.base.errors import InputError
 from fedray.base.parts import Section
+from fedray.runs.placing import placed, saved_settings
 from fedray.settings import loading, trees
 from fedray.settings.schema import Settings
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from fedray.runs.session import Session
     from fedray.runtime.backend import Backend
     from fedray.storage.folder import RunFolder
+    from fedray.tracking.mirror import Status
 
 T = TypeVar("T")
 IDENTITY = "identity.json"
@@ -106,7 +108,6 @@ class Campaign:
 
     def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings]) -> None:
         from fedray.federation.experiment import fingerprints, prepare
-        from fedray.runs.driver import placed
         from fedray.runs.session import POOL_KEYS
 
         self.file = file
@@ -136,7 +137,6 @@ class Campaign:
         """Say for each run what only the model can show: that it builds and fits, and that its deadline can be met."""
         from fedray.federation.experiment import prepare
         from fedray.federation.messages import Inspect
-        from fedray.runs.driver import placed
 
         facts = {}
         for settings in examples:
@@ -174,10 +174,10 @@ class Campaign:
         """Hold the output folder, and keep its parent run in MLflow in the right state."""
         from fedray.base.terminal import console
         from fedray.storage.folder import FORMAT, claimed
-        from fedray.tracking.mirror import Entry
+        from fedray.tracking.entries import parent_entry
 
         tracking = self.first.tracking
-        entry = Entry(str(self.output), str(tracking.uri), tracking.experiment, self.output.name, params)
+        entry = parent_entry(self.output, tracking, identity["base"]["kind"], params)
         post = self.session.mirror.post if tracking.enabled else lambda entry: None
         with claimed(self.output):
             groups = self.check_identity(identity)
@@ -205,17 +205,18 @@ class Campaign:
         from fedray.runs.progress import Display
 
         resuming = Path(str(settings.output), "config.yaml").exists()
-        options: dict[str, Any] = {"resuming": resuming, "on_round": on_round, "role": role, "crew": backend}
-        return driver.execute(driver.placed(settings), self.session, Display(), **options)
+        return driver.execute(
+            placed(settings), self.session, Display(), resuming=resuming, on_round=on_round, role=role, backend=backend
+        )
 
-    def settle(self, path: Path, role: "Role", status: str) -> None:
+    def settle(self, path: Path, role: "Role", status: "Status") -> None:
         """Give an ended run its end state in MLflow, which a kill may have come before."""
-        from fedray.runs import driver
+        from fedray.tracking.entries import is_settled, run_entry
 
-        link = files.read_json(path / "mlflow.json") if (path / "mlflow.json").exists() else {}
-        if self.first.tracking.enabled and (path / "config.yaml").exists() and link.get("status") != status:
-            settings = loading.load(path / "config.yaml", {"output": path, "tracking": self.first.tracking})
-            self.session.mirror.post(driver.mlflow_entry(settings, role, status))
+        if self.first.tracking.enabled and (path / "config.yaml").exists() and not is_settled(path, status):
+            settings = loading.load(saved_settings(path), {"output": path, "tracking": self.first.tracking})
+            entry = run_entry(settings, role.name, role.parent, role.params)
+            self.session.mirror.post(replace(entry, status=status))
 
     def taking(self, queue: deque[T]) -> Iterator[T]:
         """Give items to one of several threads, until there are none or the pool has been ended."""
@@ -224,7 +225,7 @@ class Campaign:
                 yield queue.popleft()
 
     def fill_pool(self, work: Callable[["Backend"], None]) -> None:
-        """Call `work` with each crew, side by side."""
+        """Call `work` with each backend, side by side."""
         if len(self.backends) == 1:
             return work(self.backends[0])
         with ThreadPoolExecutor(len(self.backends)) as threads:

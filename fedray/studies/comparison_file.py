@@ -23,6 +23,7 @@ from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, ove
 from fedray.tasks import metrics
 
 if TYPE_CHECKING:
+    from fedray.tracking.mirror import Status
     from fedray.runs.driver import Role
 
 SEARCHED_MARK = "# Searched: "
@@ -166,7 +167,7 @@ class PlannedRun:
         return ", ".join([self.method, *cell, f"seed {self.settings.seed}"])
 
     @property
-    def status(self) -> str | None:
+    def status(self) -> Status | None:
         """This is the run's end state as MLflow names it, or None while it is still to do."""
         if (self.path / "result.json").exists():
             return "FINISHED"

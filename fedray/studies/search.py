@@ -23,13 +23,18 @@ from fedray.storage.folder import RunFolder
 from fedray.studies import sampling
 from fedray.studies.campaign import Campaign
 from fedray.studies.pruning import Watcher, median_pruner
+from fedray.tracking.mirror import Status
 from fedray.studies.space import MAXIMISED, StudyFile
 
 if TYPE_CHECKING:
     from fedray.runtime.backend import Backend
 
 STUDY_NAME = "fedray"
-_END_STATES = {TrialState.COMPLETE: "FINISHED", TrialState.PRUNED: "KILLED", TrialState.FAIL: "FAILED"}
+_END_STATES: dict[TrialState, Status] = {
+    TrialState.COMPLETE: "FINISHED",
+    TrialState.PRUNED: "PRUNED",
+    TrialState.FAIL: "FAILED",
+}
 
 
 @contextlib.contextmanager

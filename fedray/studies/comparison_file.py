@@ -23,8 +23,8 @@ from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, ove
 from fedray.tasks import metrics
 
 if TYPE_CHECKING:
-    from fedray.tracking.mirror import Status
     from fedray.runs.driver import Role
+    from fedray.tracking.mirror import Status
 
 SEARCHED_MARK = "# Searched: "
 """In a study's `best.yaml`, the searched keys follow this."""

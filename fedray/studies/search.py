@@ -23,8 +23,8 @@ from fedray.storage.folder import RunFolder
 from fedray.studies import sampling
 from fedray.studies.campaign import Campaign
 from fedray.studies.pruning import Watcher, median_pruner
-from fedray.tracking.mirror import Status
 from fedray.studies.space import MAXIMISED, StudyFile
+from fedray.tracking.mirror import Status
 
 if TYPE_CHECKING:
     from fedray.runtime.backend import Backend

@@ -27,7 +27,10 @@ _SEE_MEMORY = (
     "as_strided_copy as_strided_scatter set_ resize_ resize_as_ _base _version share_memory_ detach_ "
     "squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_"
 )
-_LEAVE_PYTORCH = "numpy tolist __array__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__ apply_ map_ map2_"
+_LEAVE_PYTORCH = (
+    "numpy tolist __array__ __cuda_array_interface__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__ "
+    "apply_ map_ map2_"
+)
 _REFUSED_NAMES = {*_SEE_AUTOGRAD.split(), *_SEE_MEMORY.split(), *_LEAVE_PYTORCH.split()}
 _VIEW_OR_COPY = {
     *(Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous),
@@ -39,7 +42,10 @@ _VIEW_OR_COPY = {
 def name_of(func: Callable) -> str:
     """A property's getter is named for the property."""
     name = getattr(func, "__name__", str(func))
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+    if name not in ("__get__", "__set__"):
+        return name
+    descriptor = func.__self__  # type: ignore[attr-defined]
+    return getattr(descriptor, "fget", descriptor).__name__
 
 
 @functools.cache

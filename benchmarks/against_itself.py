@@ -137,7 +137,7 @@ def others(blood, scratch):
     """Everything else that users call, at the usual size and at ten times it."""
     from PIL import Image
 
-    from fedray.federation.experiment import Experiment
+    from fedray.federation.experiment import prepare
     from fedray.settings.loading import load
 
     found = {}
@@ -151,7 +151,7 @@ def others(blood, scratch):
     def at(factor):
         settings = {"data.name": tiled(blood, 12_000 * factor, scratch), "clients": 100 * factor, "rounds": 100}
         dataset = clock("Loading an .npz of 14,400 images", lambda: sources.load(load(settings).data))
-        clock("Partitioning among 100 clients", lambda: Experiment.prepare(load(settings), dataset))
+        clock("Partitioning among 100 clients", lambda: prepare(load(settings), dataset))
         clock(
             "plan, 100 rounds of 50 under FedAsync",
             lambda: fedray.plan(settings, {"clients_per_round": 50 * factor, "schedule": "fedasync"}),

@@ -53,7 +53,8 @@ def _table_of_kinds(kinds: Mapping[str, type[Part]]) -> Iterator[str]:
         for key, field in part.model_fields.items():
             if key != "kind" and not field.exclude:
                 kinds_by_row[_row(key, field)].append(kind)
-    yield "\n| Key | Default | Meaning | Kinds |\n|---|---|---|---|"
+    if kinds_by_row:
+        yield "\n| Key | Default | Meaning | Kinds |\n|---|---|---|---|"
     for row, row_kinds in kinds_by_row.items():
         listed = "all" if len(row_kinds) == len(kinds) else ", ".join(row_kinds)
         yield f"{row} {listed} |"

@@ -19,7 +19,7 @@ from fedray.runs.session import Session
 from fedray.runtime.backend import Backend
 from fedray.server.loop import Progress
 from fedray.settings.schema import Settings
-from fedray.storage import manifest
+from fedray.storage import manifest, migrations
 from fedray.storage.folder import RunFolder, check_vacant, claimed
 from fedray.storage.state import Record
 from fedray.tracking.entries import run_entry
@@ -108,10 +108,11 @@ def execute(
 
 def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -> tuple[Setup, DividedStore, Inspect]:
     """Load and divide the data. A run that is resumed is held to what it began with."""
-    dataset = session.dataset(settings.data)
     if resumed is None:
-        return *prepare(settings, dataset), Inspect()
-    setup, store = prepare(settings, dataset.as_in_run(resumed.read("model.json")), manifest.first_format(resumed))
+        return *prepare(settings, session.dataset(settings.data)), Inspect()
+    first_format = manifest.first_format(resumed)
+    dataset = session.dataset(migrations.data_settings(settings.data, first_format))
+    setup, store = prepare(settings, dataset.as_in_run(resumed.read("model.json")), first_format)
     manifest.check_settings(resumed, setup.settings)
     manifest.check_inputs(resumed, setup, store)
     return setup, store, manifest.inspection_for_resume(resumed)

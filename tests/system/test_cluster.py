@@ -107,16 +107,16 @@ def placement(actor):
     return {"node": ray.get_runtime_context().get_node_id(), "gpus": ray.get_gpu_ids()}
 
 def on_round(record):
-    crew = session.pool[1][0]
+    backend = session.pool[1][0]
     if record["round"] == 2:
-        placements.extend(ray.get([actor.__ray_call__.remote(placement) for actor in crew.actors]))
+        placements.extend(ray.get([actor.__ray_call__.remote(placement) for actor in backend.actors]))
         cluster.remove_node(nodes[0], allow_graceful=False)
     if record["round"] == 5:
         for _ in range(2):
             cluster.add_node(num_cpus=1, num_gpus=1)
         time.sleep(2.5)
     if record["round"] == 7:
-        placements.append(len(crew.actors))
+        placements.append(len(backend.actors))
 
 with shared_session() as session:
     fedray.run(json.loads(sys.argv[1]), on_round=on_round)

@@ -83,7 +83,7 @@ def test_what_would_change_the_arithmetic_is_refused():
     save_blobs(counts=(60, 24, 27))
     refused("data has changed")
     manifest = run.folder / "checkpoint/run.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 99}))
     refused("newer fedray")
     assert (
         before == (record_of(run), (run.folder / "config.yaml").read_text()) and (run.folder / "result.json").exists()

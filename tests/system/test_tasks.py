@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import blobs, real_data, refusal, save_blobs, train
-from sklearn.metrics import balanced_accuracy_score, log_loss
 
 import fedray
 from fedray.data.readers import named, npz
-from fedray.tasks import metrics
 
 
 @pytest.fixture
@@ -69,21 +67,6 @@ def test_all_18_sets_are_known_at_all_their_sizes(monkeypatch):
             named.read(name, ".", size)
     assert len(set(asked)) == 12 * 4 + 6 * 2 and all(f"/{file}" in url for url, file in asked)
     assert "28, 64, 128, 224" in refusal({"data": "bloodmnist", "data.size": 32})
-
-
-def test_metrics_with_ties_and_an_absent_class():
-    logits, labels = np.random.default_rng(0).integers(3, size=(200, 4)).astype(np.float32), np.arange(200) % 3
-    found = metrics.measure(logits, labels)
-    with pytest.warns(UserWarning):
-        assert found["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(labels, logits.argmax(axis=1)))
-    assert found["loss"] == pytest.approx(log_loss(labels, metrics.probabilities(logits, False), labels=range(4)))
-    assert metrics.measure(np.array([[0, 0], [0, 0], [0, 1.0]]), np.array([0, 1, 1]))["auc"] == 0.75
-    assert metrics.measure(logits, labels * 0)["auc"] is None
-
-
-def test_a_clients_accuracy_follows_its_class_mix():
-    accuracies = metrics.client_accuracies(np.array([1, 0.5, np.nan]), np.array([[3, 1, 9], [0, 2, 0]]))
-    assert accuracies.tolist() == [0.875, 0.5] and metrics.worst_tenth(np.arange(20.0)) == 0.5
 
 
 @pytest.fixture

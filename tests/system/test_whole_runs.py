@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import MODELS, model_bytes, save_blobs, train
+from helpers import MODELS, QUICK, model_bytes, save_blobs, train
 from safetensors.torch import save_file
 from sample_models import normed
 from torch.nn.functional import cross_entropy
@@ -134,7 +134,7 @@ def small_run(settings):
     save_file(model.state_dict(), "start.safetensors")
     base = {"data": save_blobs(), "clients": 5, "clients_per_round": 4, "rounds": 3, "model.name": f"{MODELS}:normed"}
     local = {"local.epochs": EPOCHS, "local.lr": LR, "local.batch_size": 64, "model.weights": "start.safetensors"}
-    return train({**base, **local, **settings}), model
+    return fedray.run(QUICK, {**base, **local, **settings}), model
 
 
 TOPQ, BINARY = {"kind": "topq", "q": 0.2}, {"kind": "binary", "q": 0.2}
@@ -157,8 +157,12 @@ PROX, QUORUM = {"kind": "fedprox", "mu": 0.5}, {"kind": "quorum", "fraction": 0.
     ],
     ids=str,
 )
-def test_a_run_equals_the_textbook(settings):
-    run, model = small_run(settings)
+@pytest.mark.parametrize("accelerate", [True, False], ids=["accelerated", "plain"])
+def test_a_run_equals_the_textbook(settings, accelerate, capsys):
+    run, model = small_run({**settings, "runtime.accelerate": accelerate})
+    printed = capsys.readouterr()
+    assert ("several clients at once" if accelerate else "plain PyTorch") in printed.out
+    assert "ran on plain PyTorch" not in printed.err
     textbook = Textbook(run, model)
     textbook.play(run.events)
     wanted = textbook.load(textbook.x, textbook.buffers).state_dict()
@@ -175,7 +179,7 @@ def saved(run):
 @pytest.mark.parametrize("kind", ["topq", "binary"])
 def test_what_was_sent_plus_the_residual_is_what_was_trained(kind):
     whole, compressed = (saved(train({"clients": 1, "rounds": 1, "compression": c})) for c in ("none", kind))
-    residual = compressed[1].get(0)[0]
+    residual = compressed[1].get(0)
     assert np.abs(residual).max() > 1e-3
     np.testing.assert_allclose(
         compressed[0].model.weights.parameters + residual, whole[0].model.weights.parameters, atol=1e-6
@@ -188,7 +192,7 @@ def test_the_servers_control_variate_is_the_mean_of_the_clients():
     sizes = [len(rows) for rows in json.loads((run.folder / "partition.json").read_text())]
     accepted = set(run.events.query("status == 'accepted'")["client"])
     assert accepted == {client for client in range(20) if clients.get(client) is not None} != set(run.events["client"])
-    mean = sum(sizes[client] / sum(sizes) * clients.get(client)[0] for client in accepted)
+    mean = sum(sizes[client] / sum(sizes) * clients.get(client) for client in accepted)
     np.testing.assert_allclose(state.model.memory, mean, atol=1e-6)
 
 
@@ -196,8 +200,9 @@ def test_a_mu_of_zero_is_fedavg():
     assert model_bytes(train({"algorithm": {"kind": "fedprox", "mu": 0}})) == model_bytes(train())
 
 
-def test_one_full_batch_step_is_centralised_gradient_descent():
-    settings = {"model": "mlp", "local.batch_size": 5000, "rounds": 3}
+@pytest.mark.parametrize("accelerate", [True, False], ids=["accelerated", "plain"])
+def test_one_full_batch_step_is_centralised_gradient_descent(accelerate):
+    settings = {"model": "mlp", "local.batch_size": 5000, "rounds": 3, "runtime.accelerate": accelerate}
     federated, central = (train({**settings, "clients": n, "clients_per_round": n}).model for n in (7, 1))
     torch.testing.assert_close(federated.state_dict(), central.state_dict(), atol=1e-6, rtol=1e-5)
 
@@ -212,7 +217,8 @@ def test_one_full_batch_step_is_centralised_gradient_descent():
     ],
     ids=str,
 )
-def test_drift_on_unequal_quadratic_clients(settings, reaches, monkeypatch):
+@pytest.mark.parametrize("accelerate", [True, False], ids=["accelerated", "plain"])
+def test_drift_on_unequal_quadratic_clients(settings, reaches, accelerate, monkeypatch):
     """Client 0 has 10 samples of `(w - 0)² / 2`, and client 1 has 30 of `4 (w - 1)² / 2`: the optimum is 12 / 13."""
 
     def quadratic(logits, second):
@@ -221,10 +227,15 @@ def test_drift_on_unequal_quadratic_clients(settings, reaches, monkeypatch):
     def constant(channels, classes):
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Hardshrink(9), torch.nn.Linear(64, classes))
 
-    monkeypatch.setattr(Feed, "labels", lambda feed, rows: torch.tensor(rows >= 10, device=feed.device).float())
+    def batch(feed, step):
+        return real_batch(feed, step)._replace(targets=torch.tensor(step.rows >= 10).float())
+
+    real_batch = Feed.batch
+    monkeypatch.setattr(Feed, "batch", batch)
     monkeypatch.setattr(Feed, "losses", staticmethod(quadratic))
     Path("partition.json").write_text(json.dumps([list(range(10)), list(range(10, 40))]))
     base = {"data": save_blobs(counts=(40, 12, 12)), "partition": {"kind": "file", "path": "partition.json"}}
+    base["runtime.accelerate"] = accelerate
     run = train({**base, "rounds": 40, "local.steps": 15, "evaluate.every": 99, **settings}, model=constant)
     error = abs(run.model[2].bias[0].item() - 12 / 13)
     assert error < 1e-3 if reaches else error > 0.05
@@ -267,15 +278,15 @@ def test_every_pair_trains_or_is_refused_by_name(sections):
     ids=["plain", "topq", "bfloat16"],
 )
 def test_a_diverging_client_is_rejected_and_named(settings, capsys, monkeypatch):
-    images = Feed.images
+    real_batch = Feed.batch
 
-    def poisoned(feed, rows, *moves):
-        """Only training passes moves."""
-        batch = images(feed, rows, *moves)
-        batch[torch.from_numpy(rows == 7) & bool(moves)] = torch.nan
+    def poisoned(feed, step):
+        batch = real_batch(feed, step)
+        if len(feed.examples) > 1000:  # Only the training split is that large.
+            batch.inputs[torch.from_numpy(step.rows == 7)] = torch.nan
         return batch
 
-    monkeypatch.setattr(Feed, "images", poisoned)
+    monkeypatch.setattr(Feed, "batch", poisoned)
     run = train({"clients": 4, "partition": "iid", **settings})
     [bad] = [c for c, rows in enumerate(json.loads((run.folder / "partition.json").read_text())) if 7 in rows]
     assert run.events.query("status == 'rejected'")[["client", "weight"]].to_numpy().tolist() == [[bad, 0]] * 2

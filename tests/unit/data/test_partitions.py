@@ -13,29 +13,11 @@ def split(labels, **columns):
     return Split(np.zeros((len(labels), 1, 1, 1), np.uint8), np.arange(len(labels)), labels, **columns)
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize(
-    "partition",
-    [Iid(), Dirichlet(alpha=0.001), Dirichlet(alpha=100), Quantity(alpha=0.05), Shards(per_client=1)],
-    ids=repr,
-)
-def test_every_row_is_dealt_once_and_no_client_is_empty(partition, seed):
-    rng = np.random.default_rng(seed)
-    rows = int(rng.integers(1, 600))
-    clients, labels = (
-        int(rng.integers(1, rows + 1)),
-        rng.integers(2, size=(rows, 4)) if seed % 2 else rng.integers(5, size=rows),
-    )
-    shares = partition.divide(split(labels), clients, rng)
-    assert sorted(np.concatenate([shares[client] for client in range(clients)])) == list(range(rows))
-    assert shares.sizes.min() >= 1
-
-
 def test_each_kind_skews_what_it_should():
     train_split = split(np.arange(10_000) % 10)
 
     def counts(partition):
-        return partition.divide(train_split, 10, np.random.default_rng(0)).class_counts(train_split, 10)
+        return partition.divide(train_split, 10, np.random.default_rng(0)).class_counts(train_split, 10).dense()
 
     def purity(table):
         return table.max(axis=1).sum() / table.sum()

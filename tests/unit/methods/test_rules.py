@@ -1,5 +1,7 @@
 """Each method's arithmetic, on vectors small enough to work by hand."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -7,10 +9,11 @@ from pytest import approx
 from fedray.base.layout import Layout, Slot
 from fedray.base.vectors import Weights
 from fedray.methods import algorithms, optimisers
-from fedray.methods.aggregators import Claim, Update
+from fedray.methods.aggregators import Mixing, Score, Terms, Update
 from fedray.methods.weighting import Candidate, FedVG, GuidePass
-from fedray.server.step import GlobalModel
+from fedray.server import step as server_step
 from fedray.settings.loading import load
+from fedray.storage.state import GlobalModel
 from fedray.timing.schedules import FedAsync
 from fedray.training.settings import Local
 
@@ -23,15 +26,25 @@ def vector(*values):
 
 def update(job, delta, variance, scores, size=1, steps=1.0, scale=1.0, **more):
     return Update(
-        Claim(job, scores, size, steps), {"delta": vector(*delta), "buffers": vector(variance), **more}, scale
+        Score(job, scores, size, steps), {"delta": vector(*delta), "buffers": vector(variance), **more}, scale
     )
 
 
-def step(settings, *updates):
-    settings, model = load(settings), GlobalModel(Weights(vector(0, 0), vector(1)), vector(0, 0))
+FIRST = Weights(vector(0, 0), vector(1))
+
+
+def step(settings, *updates, model=None, aggregator=None):
+    """Give the model's entries after one server step, and the updates' weights. All jobs started from `FIRST`."""
+    settings = load(settings)
+    model = model or GlobalModel(FIRST, vector(0, 0))
+    terms = Terms(LAYOUT, settings.weighting.size_share)
+    experiment = SimpleNamespace(
+        settings=settings, layout=LAYOUT, terms=terms, aggregator=aggregator or settings.aggregator
+    )
     for one in updates:
-        model.tally.add(one, LAYOUT, settings.weighting.size_share)
-    weights = model.average(settings, LAYOUT)
+        server_step.add(model, one, 1.0, experiment)
+    jobs = [one.score.job for one in updates]
+    weights = server_step.step(model, dict.fromkeys(jobs, FIRST), dict.fromkeys(jobs, 1.0), experiment)
     return [*model.weights.parameters, *model.weights.buffers], list(weights.values())
 
 
@@ -53,12 +66,13 @@ def test_fednova_averages_per_step():
 
 
 def test_elastic_scales_within_each_tensor():
-    combined = algorithms.Combined(vector(1, 1, 1, 1), vector(1), vector(), vector(4, 1, 0, 0), [slice(2), slice(2, 4)])
+    layout = Layout((Slot("a", (2,)), Slot("b", (2,))), ())
+    combined = algorithms.Combined(vector(1, 1, 1, 1), vector(1), vector(), vector(4, 1, 0, 0), layout)
     assert algorithms.Elastic().direction(combined).tolist() == [0.5, 1.25, 1, 1]
 
 
 def test_scaffold_sends_the_change_in_its_control_variate():
-    scaffold, work = algorithms.Scaffold(), algorithms.LocalWork(0.5, 4, vector(1), vector(3))
+    scaffold, work = algorithms.Scaffold(), algorithms.LocalWork(0.5, 4, vector(1), vector(3), LAYOUT)
     assert scaffold.correction(work) == algorithms.Correction(0, vector(3), minus=vector(1))
     assert scaffold.message(vector(-10), work) == [2]
     assert scaffold.rebuild(vector(2), work) == [-10]
@@ -104,12 +118,11 @@ def test_staleness_discounts():
 
 
 def test_fedasync_mixes_models_by_their_score_among_recent_arrivals():
-    settings, old = load({"schedule": "fedasync", "clients_per_round": 2}), Weights(vector(0, 0), vector(1))
-    model = GlobalModel(old, vector())
-    assert model.mix(update(0, (4, 0), 3, [1]), old, 0.5, settings, LAYOUT) == 0.5
-    assert model.mix(update(1, (0, 4), 6, [3]), old, 0.5, settings, LAYOUT) == 0.75
-    assert [*model.weights.parameters, *model.weights.buffers] == [0.5, 3, 5]
-    assert model.mix(update(2, (0, 0), 1, [97]), old, 0.6, settings, LAYOUT) == 1
+    mixing = {"model": GlobalModel(FIRST, vector()), "aggregator": Mixing(rate=0.5, window=2)}
+    assert step({}, update(0, (4, 0), 3, [1]), **mixing) == ([2, 0, 2], [0.5])
+    assert step({}, update(1, (0, 4), 6, [3]), **mixing) == ([0.5, 3, 5], [0.75])
+    mixing["aggregator"] = Mixing(rate=0.6, window=2)
+    assert step({}, update(2, (0, 0), 1, [97]), **mixing) == ([0, 0, 1], [1])
 
 
 @pytest.mark.parametrize(
@@ -124,4 +137,4 @@ def test_fedasync_mixes_models_by_their_score_among_recent_arrivals():
 )
 def test_fedvg_scores(options, norms):
     guide = GuidePass(0, [np.array([[3, 0], [0, -4.0]]), vector(3, 4), vector(-1)], ["stem", "head", "head"])
-    assert FedVG(**options).score(Candidate(0, 1, 0, vector(), lambda: guide)) == approx(1 / np.array(norms))
+    assert FedVG(**options).score(Candidate(0, 1, 0, vector(), LAYOUT, lambda: guide)) == approx(1 / np.array(norms))

@@ -39,7 +39,7 @@ from fedray.timing.devices import DeviceTable
         ("local={epochs: 2, steps: 3}", "local.steps"),
         ("compression={kind: topq, count: 99999}", "compression.count"),
         ("schedule={kind: fedbuff, buffer: 50}", "never fill"),
-        ("tracking.uri=mlruns", "sqlite:///"),
+        ("tracking={uri: mlruns, enabled: true}", "sqlite:///"),
     ],
 )
 def test_bad_settings_are_named(word, cause):

@@ -1,6 +1,7 @@
 """Several `fedray run` commands that take turns round by round, so that a machine's drift touches them alike."""
 
 import contextlib
+import os
 import subprocess
 import tempfile
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import fedray_command
+from harness import HERE, fedray_command
 
 _GLANCE_SECONDS = 0.002
 
@@ -16,10 +17,13 @@ _GLANCE_SECONDS = 0.002
 class Held:
     """A run whose processes are all stopped, except while it plays a round."""
 
-    def __init__(self, settings, folder):
-        self.history, self.log = folder / "run/history.jsonl", folder / "log"
+    def __init__(self, settings, folder, source):
+        self.history = folder / "run/history.jsonl"
+        self.log = folder / "log"
+        command = fedray_command(settings, folder)
+        environment = {**os.environ, "PYTHONPATH": str(source)}
         with self.log.open("w") as log:
-            self.command = psutil.Popen(fedray_command(settings, folder), stdout=log, stderr=subprocess.STDOUT)
+            self.command = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         self.tree = []
 
     def size(self):
@@ -49,14 +53,17 @@ class Held:
                 act(process)
 
 
-def rounds(runs):
-    """Seconds, as runs × rounds. The first round is left out, and so is the last, which evaluates."""
+def rounds(runs, sources=None):
+    """Give seconds, as runs × rounds. The first round is left out, and so is the last, which evaluates.
+
+    `sources` has the tree of fedray that each run uses, if it is not this one.
+    """
     # All are released before any is waited for, since one may have been stopped holding MLflow's database.
     with contextlib.ExitStack() as ending, contextlib.ExitStack() as holding:
         held = []
-        for settings in runs:
+        for settings, source in zip(runs, sources or [HERE.parent] * len(runs)):
             folder = Path(ending.enter_context(tempfile.TemporaryDirectory(dir=Path.cwd())))
-            held.append(run := Held(settings, folder))
+            held.append(run := Held(settings, folder, source))
             ending.callback(run.command.wait)
             holding.callback(run.release)
             while not run.size():

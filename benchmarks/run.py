@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import against_commit
 import against_itself
 import against_peers
 from workloads import workloads
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--peers", default="pfl,flower", help="for the workloads; pfl:5 has five workers")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trials", type=int, default=30)
+    parser.add_argument("--commit", help="time the workloads against this commit of fedray, and not against the peers")
     options = parser.parse_args()
     names = (options.fashion, options.blood, options.pneumonia)
     fashion, blood, pneumonia = (str(Path(name).resolve()) if Path(name).is_file() else name for name in names)
@@ -39,7 +41,11 @@ def main():
         }
         if unknown := set(options.parts) - {*parts, *work}:
             parser.error(f"unknown part {min(unknown)}; the workloads are {', '.join(work)}")
-        if chosen := {name: work[name] for name in options.parts if name in work}:
+        chosen = {name: work[name] for name in options.parts if name in work}
+        if options.commit:
+            against_commit.rounds(chosen or work, options.commit, scratch, repeats)
+            return
+        if chosen:
             against_peers.rounds(chosen, scratch, repeats, peers)
         for name in options.parts or PARTS:
             if name in parts:

@@ -41,9 +41,9 @@ class Bench:
         self.feed = worker._feed("train")
         self.module = copy.deepcopy(worker.model.module)
 
-    def train(self, local, correction=Correction(), wanted=lambda: True):
+    def train(self, local, pull=0, wanted=lambda: True):
         rows = ROWS if self.trainer.stacks else ROWS[:1]
-        jobs = [LocalJob(self.start, own, np.random.default_rng(len(own)), correction) for own in rows]
+        jobs = [LocalJob(self.start, own, np.random.default_rng(len(own)), Correction(pull)) for own in rows]
         return self.trainer.train(jobs, self.feed, local, local.lr, wanted)
 
     def batch(self, step):
@@ -84,7 +84,7 @@ def bench(request):
 )
 def test_jobs_end_as_in_a_plain_loop(bench, options, pull):
     local = Local(**{"epochs": 3, "batch_size": 4, "lr": 0.02, **options})
-    trained = bench.train(local, Correction(pull=pull))
+    trained = bench.train(local, pull)
     for rows, loss, change, buffers in zip(ROWS, trained.losses, trained.changes(), trained.buffers()):
         module, wanted_loss = bench.by_hand(rows, local, pull)
         assert loss == pytest.approx(wanted_loss, rel=1e-4)
@@ -98,7 +98,7 @@ def test_a_job_leaves_nothing_behind_for_the_next(bench):
     local = Local(epochs=3, batch_size=4, momentum=0.9)
     start = bench.start.parameters.tobytes()
     first = bench.train(local).changes().tobytes()
-    bench.train(Local(batch_size=7), Correction(pull=1))
+    bench.train(Local(batch_size=7), pull=1)
     assert bench.train(local).changes().tobytes() == first
     assert bench.start.parameters.tobytes() == start
 

@@ -9,6 +9,7 @@ from fedray.accel import kernels
 from fedray.accel.kernels import convolution
 from fedray.accel.trial import Trial
 from fedray.base.layout import Layout
+from fedray.models.tensors import hooks_of
 from fedray.training.facts import STACK_LIMITS, Acceleration, ModelFacts
 from fedray.training.feed import Feed
 from fedray.training.inspection import BuiltModel
@@ -73,12 +74,12 @@ def _obstacle(network: Network) -> str:
     """Say what rules the accelerator out before anything is run."""
     layers = list(network.module.modules())
     everywhere = torch.nn.modules.module
-    hooks = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    hooks: list[dict | None] = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
     hooks += [everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks]
     for layer in layers:
         hooks += [layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks]
     for tensor in network.tensors.values():
-        hooks += [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]  # type: ignore[list-item]
+        hooks += hooks_of(tensor)
     if any(hooks):
         return "the model has hooks"
     if any(isinstance(layer, nn.RNNBase) for layer in layers):

@@ -64,6 +64,7 @@ class Stack:
         self.capacity = capacity
         device = self.network.device
         self.storage = [torch.empty(capacity, part.stop - part.start, device=device) for part in self.layout.segments]
+        self._memory = {tensor.untyped_storage().data_ptr() for tensor in self.storage}
         self._buffer_storage = [
             self.network.first_values[slot.name].new_empty(capacity, slot.live) for slot in self.layout.buffers
         ]
@@ -156,6 +157,7 @@ class Stack:
             shapes={id(lent[slot.name]): torch.Size(slot.shape) for slot in slots},
             known={*map(id, lent.values()), *map(id, constants), id(PADDED_BATCH_SIZE)},
             departures=Departures(self.network.batch_counters(), records_statistics=self.mode is Mode.TRAIN),
+            memory=self._memory,
             frozen_taps=self.lender.frozen_taps,
             channels_last=self.lender.channels_last,
         )

@@ -22,7 +22,7 @@ from fedray.accel.unsupported import Unsupported
 from fedray.base.determinism import seeded
 from fedray.base.layout import Slot, Window
 from fedray.base.randomness import stream
-from fedray.base.vectors import Vector, Weights, equal_entries
+from fedray.base.vectors import Vector, equal_entries
 from fedray.training import batches
 from fedray.training.batches import StepRows
 from fedray.training.facts import STACK_LIMITS, Acceleration
@@ -58,7 +58,7 @@ class Trial:
         self.network = network
         self.feed = feed
         self.plain = PlainTrainer(network)
-        self.starts = [_shaken(network, stream(0, "trial weights", client)) for client in range(2)]
+        self.starts = [network.shaken_weights(stream(0, "trial weights", client)) for client in range(2)]
         fitting = max(3, _MOST_ACTIVATIONS // network.facts.activations)
         real = min(max(batch_size, 4), fitting)
         self.batch_sizes = [(8, 6) if fitting >= 8 else (3, 2), (real, real)]
@@ -160,17 +160,6 @@ class Trial:
                 yield
         finally:
             self.network.state.outside.restore()
-
-
-def _shaken(network: Network, rng: np.random.Generator) -> Weights:
-    """Weights that start at zero, or all alike, would hide a mistake."""
-    first = network.first_weights()
-    noise = torch.randn(
-        len(first.parameters), generator=torch.Generator().manual_seed(int(rng.integers(2**32)))
-    ).numpy()
-    for segment in network.layout.segments:
-        noise[segment] *= 0.3 * max(float(np.abs(first.parameters[segment]).mean()), 0.05)
-    return Weights(first.parameters + noise, first.buffers)
 
 
 def _require_close(

@@ -39,8 +39,8 @@ class Preprocessing:
         if self.mean:
             mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
             images = ((images + 1) / 2 - mean) / std
-        if self.three_channels:
-            images = images.expand(-1, 3, -1, -1)
+        if self.three_channels and images.shape[1] == 1:
+            images = images.repeat(1, 3, 1, 1)
         return images
 
     def about(self, own_shape: tuple[int, ...]) -> dict[str, Any]:

@@ -206,7 +206,7 @@ class Reachable:
         for instruction in _instructions(function.__code__):
             if instruction.opname.endswith("_GLOBAL"):
                 found.append(self._watch_global(function.__globals__, instruction.argval))
-            elif instruction.opname == "IMPORT_NAME":
+            else:
                 found.append(sys.modules.get(instruction.argval))
         return found
 
@@ -235,11 +235,14 @@ def _is_library(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in LIBRARIES
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+@functools.lru_cache(1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """List the instructions of some code, and of the code inside it, that use a global or import a module."""
+    found = [one for one in dis.get_instructions(code) if one.opname.endswith(("_GLOBAL", "IMPORT_NAME"))]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            found += _instructions(constant)
+    return found
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -15,6 +15,11 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def hooks_of(tensor: Tensor) -> list[dict | None]:
+    """Give the tables of the hooks that run before and after a tensor's gradient is accumulated."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
 def natural_layout(module: nn.Module, frozen_base: bool, moving: Collection[str] = ()) -> Layout:
     """Lay the tensors out in PyTorch's own order, as `parameters_to_vector` does.
 

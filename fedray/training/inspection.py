@@ -73,10 +73,13 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
         samples = 8 if math.prod(about["input_shape"]) <= 3 * 64**2 else 3
         images = model.noise(samples)
         watch = _Watch(images.shape[2:])
+        # A frozen copy that follows the trainable parameters only moves once they have.
+        has_frozen = not all(parameter.requires_grad for parameter in module.parameters())
+        trained = network.shaken_weights(stream(0, "probe weights")) if has_frozen else None
         with _naming_the_size(model, network):
             with network.in_mode(Mode.PREDICT), watch, torch.no_grad():
                 _check_shape(outputs.main_output(module(images.clone())), samples, model.recipe.classes)
-            with network.in_mode(Mode.TRAIN):
+            with network.in_mode(Mode.TRAIN, trained):
                 with watch:
                     output = outputs.main_output(module(images.clone()))
                 _check_shape(output, samples, model.recipe.classes)

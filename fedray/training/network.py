@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from fedray.base.layout import TensorRole
 from fedray.base.vectors import Weights
 from fedray.models import outputs
 from fedray.models.python_state import PythonState
-from fedray.models.tensors import named_tensors
+from fedray.models.tensors import hooks_of, named_tensors
 from fedray.training.facts import ModelFacts
 
 
@@ -79,6 +79,7 @@ class Network:
             self._sort_tensors()
         try:
             with contextlib.ExitStack() as settings:
+                settings.enter_context(_keeping_autograd_settings(self.tensors.values()))
                 # cuDNN refuses to run a recurrent layer backward in eval mode.
                 if mode is Mode.SCORE and self.device.type == "cuda" and self._layers(nn.RNNBase):
                     settings.enter_context(torch.backends.cudnn.flags(enabled=False))
@@ -123,6 +124,15 @@ class Network:
     def first_weights(self) -> Weights:
         return self._weights(self.first_values)
 
+    def shaken_weights(self, rng: np.random.Generator) -> Weights:
+        """Add noise to the first weights, which may hide what a model does by being zero or all alike."""
+        first = self.first_weights()
+        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
+        noise = torch.randn(len(first.parameters), generator=generator).numpy()
+        for segment in self.layout.segments:
+            noise[segment] *= 0.3 * max(float(np.abs(first.parameters[segment]).mean()), 0.05)
+        return Weights(first.parameters + noise, first.buffers)
+
     def weights(self) -> Weights:
         """Read the module's shared tensors. The model may have replaced some rather than changed them in place."""
         return self._weights(named_tensors(self.module))
@@ -150,6 +160,22 @@ class Network:
         parameters = {slot.name: tensors[slot.name].detach().cpu().numpy() for slot in self.layout.parameters}
         buffers = [tensors[slot.name].detach().flatten().float().cpu() for slot in self.layout.buffers]
         return Weights(self.layout.flatten(parameters), torch.cat([torch.empty(0), *buffers]).numpy())
+
+
+@contextlib.contextmanager
+def _keeping_autograd_settings(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """A model may freeze a parameter or put a hook on it in the middle of a job."""
+    saved = [(tensor, tensor.requires_grad, [dict(hooks or {}) for hooks in hooks_of(tensor)]) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, requires_grad, saved_hooks in saved:
+            if tensor.is_leaf:
+                tensor.requires_grad = requires_grad
+            for hooks, before in zip(hooks_of(tensor), saved_hooks):
+                if hooks is not None and hooks != before:
+                    hooks.clear()
+                    hooks.update(before)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -17,7 +17,17 @@ from torch.nn import functional
 from fedray.accel.folding.guard import CLIENT_AXIS, CONVOLUTIONS, name_of
 from fedray.accel.unsupported import Unsupported
 
-PADDED_BATCH_SIZE = torch.tensor(-1)
+
+class _UnknownSize(Tensor):
+    """A mode sees all that is done with a tensor, but for a look-up in a set or a dictionary."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        return int(self)  # The mode sees this call, and refuses it.
+
+
+PADDED_BATCH_SIZE = torch.tensor(-1).as_subclass(_UnknownSize)
 """Where clients' batches differ in size, the model gets this for the size. It may only pass it on to a reshaping."""
 
 _POINT = torch.zeros(())

@@ -62,6 +62,7 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
+    input = folding.apart_from_weights(input)
     layer = Layer.of(input, weight, bias, stride, padding, dilation, groups)
     leaf = folding.leaves.get(id(weight))
     compiled = kernels.can_run(input, weight, bias) and (bias is None or bias.shape == weight.shape[:1])

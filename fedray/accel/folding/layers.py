@@ -37,6 +37,7 @@ def _linear(folding: Folding, func: Callable, input: Tensor, weight: Tensor, bia
     if input.shape[-1] != folding.clients * weight.shape[1]:
         raise Unsupported("a linear layer gets an input of the wrong size")
     matrices = leaf.matrices() if leaf else Matrices(weight[None])
+    input = folding.apart_from_weights(input)
     if not mixed:
         return Product.apply(input, weight, bias, matrices, LINEAR)
     with torch.autocast(input.device.type, enabled=False):

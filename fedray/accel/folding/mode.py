@@ -72,6 +72,8 @@ class Binding:
     known: set[int]
     """These are the identities of the shared buffers, and of the unshared tensors that need no gradient."""
     departures: Departures
+    memory: set[int]
+    """The leaves lie in the storages at these addresses."""
     frozen_taps: dict[tuple, Tensor]
     """The live taps of frozen kernels are cut out once, and kept here."""
     channels_last: bool
@@ -152,6 +154,10 @@ class Folding(TorchFunctionMode):
         self.guard.check_end(output)
         if self.clients > 1 and getattr(output, CLIENT_AXIS, 0) != 1:
             raise Unsupported("its output is not known to keep clients apart")
+
+    def apart_from_weights(self, x: Tensor) -> Tensor:
+        """Copy a layer's input if it is a parameter, since the optimiser reads that input while it moves them all."""
+        return x.clone() if self.clients == 1 and x.untyped_storage().data_ptr() in self.binding.memory else x
 
     def lazily(self, work: FusedLayers | ThinConvolution, *into: Tensor) -> Tensor:
         """Give a result whose numbers are written only if the model still holds it at a call that cannot join it."""

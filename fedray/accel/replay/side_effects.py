@@ -19,13 +19,15 @@ _IMPURE_NAMES = {"print", "input", "eval", "exec", "globals", "vars", "id", "fro
 
 def runs_pure_python(step: Callable[[], None]) -> bool:
     """Take a step, and say whether all that the model's Python called is known to depend on its arguments alone."""
+    if sys.getprofile():  # The user's profiler could not be put back, so the step goes unwatched.
+        step()
+        return False
     profile = _Profile()
-    before = sys.getprofile()
     sys.setprofile(profile)
     try:
         step()
     finally:
-        sys.setprofile(before)
+        sys.setprofile(None)
     return profile.pure
 
 

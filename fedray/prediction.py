@@ -3,18 +3,19 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from fedray.base.errors import InputError
 from fedray.base.terminal import progress_bar
 from fedray.data import scale
-from fedray.data.readers import arrays, images, label_tables, npz, tables
+from fedray.data.readers import arrays, images, label_tables, npz, objects, tables
 from fedray.data.readers.tree import Folder
 from fedray.data.scale import Scale
 from fedray.data.settings import Data
@@ -27,6 +28,7 @@ from fedray.storage.folder import RunFolder
 from fedray.tasks import metrics
 
 _PIXELS_IN_A_BATCH = 2**18
+_NO_IMAGES = "There are no images to predict on."
 
 
 class Predictor:
@@ -40,7 +42,9 @@ class Predictor:
         self.shape = tuple(self.about["image_shape"])
         self.scale = Scale.of_run(self.about)
         config = yaml_files.read(folder.config)
-        self.data = validate(Data, config["data"])
+        # A run that does not say was trained on Pillow's reading of deep files.
+        legacy = not self.about.get("full_depth", False)
+        self.data = validate(Data, config["data"]).model_copy(update={"shape": self.shape, "legacy": legacy})
         spec = validate(Model, {**config["model"], "weights": str(weights)})
         self.module, self.preprocessing = building.build(
             Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]), self.about.get("normalised", False))
@@ -51,14 +55,14 @@ class Predictor:
         """Give a row for each image: where it came from, the predicted class, and each class's probability."""
         names: dict[str, Any]
         if not isinstance(source, str | os.PathLike):
-            chances = self.predict(source)
+            chances = self._from_object(source)
             names = {"row": np.arange(len(chances))}
         elif Path(source).suffix.lower() == ".npz":
             chances = self._from_array(npz.read_images(Path(source), self.shape))
             names = {"row": np.arange(len(chances))}
         else:
             paths = self._image_paths(Path(source))
-            chances = self._from_files(paths)
+            chances = self._one_by_one(paths, lambda row: str(paths[row]))
             names = {"path": list(map(str, paths))}
         classes = np.array(self.about["classes"])
         if self.about["multi_label"]:
@@ -75,6 +79,14 @@ class Predictor:
         if self._is_one_image(pixels.shape):
             pixels = pixels[None]
         return self._from_array(arrays.channels_last(pixels, "The images", self.shape))
+
+    def _from_object(self, source: Any) -> np.ndarray:
+        """Predict on an array, a Pillow image, or a dataset or list of images, paths or labelled images."""
+        items = [source] if isinstance(source, Image.Image) else source
+        is_nested_list = isinstance(items, list) and len(items) > 0 and isinstance(items[0], list)
+        if is_nested_list or hasattr(items, "ndim") or isinstance(items, Mapping) or not isinstance(items, Sized):
+            return self.predict(source)
+        return self._one_by_one(items, "Image {}".format)
 
     def _is_one_image(self, shape: tuple[int, ...]) -> bool:
         if len(shape) != len(self.shape):
@@ -94,24 +106,28 @@ class Predictor:
             raise InputError(f"{source} holds no images ({', '.join(sorted(images.SUFFIXES))}).")
         return paths
 
-    def _from_files(self, paths: list[Path]) -> np.ndarray:
-        """Pass files through the model one by one, so that not even rounding depends on the other files."""
-        full_depth = self.about.get("full_depth", False)  # A run that does not say was trained on Pillow's reading.
+    def _one_by_one(self, items: Any, where: Callable[[int], str]) -> np.ndarray:
+        """Pass files or items through the model alone, so that not even rounding depends on the others."""
+        if not len(items):
+            raise InputError(_NO_IMAGES)
 
-        def logits_of(path: Path) -> np.ndarray:
-            pixels = images.read(path, str(path), full_depth)[None]
-            return self._logits(self._prepared(pixels, np.arange(1), lambda _: str(path)))
+        def logits_of(item: Any, name: str) -> np.ndarray:
+            if isinstance(item, str | os.PathLike):
+                pixels = images.read(Path(item), str(item), self.data.full_depth)
+            else:
+                pixels = objects.item_image(item, name, self.data)
+            return self._logits(self._prepared(pixels[None], np.arange(1), lambda _: name))
 
         logits = []
-        with warnings.catch_warnings(action="ignore"), progress_bar("Predicting", len(paths)) as advance:
-            for path in paths:
-                logits.append(logits_of(path))
+        with warnings.catch_warnings(action="ignore"), progress_bar("Predicting", len(items)) as advance:
+            for row in range(len(items)):
+                logits.append(logits_of(items[row], where(row)))
                 advance(1)
         return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
 
     def _from_array(self, pixels: np.ndarray) -> np.ndarray:
         if not len(pixels):
-            raise InputError("There are no images to predict on.")
+            raise InputError(_NO_IMAGES)
         if pixels.dtype != np.uint8:
             levels = scale.measure(pixels, np.arange(len(pixels)), "Image {}".format)
             if self.scale.lack_normalising(levels):

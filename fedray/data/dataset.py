@@ -70,6 +70,9 @@ class Split:
         rarest = np.where(self.labels, self.labels.sum(axis=0), np.inf).argmin(axis=1)
         return np.where(self.labels.any(axis=1), rarest, -1)
 
+    def class_counts(self, classes: int) -> np.ndarray:
+        return self.labels.sum(axis=0) if self.labels.ndim == 2 else np.bincount(self.labels, minlength=classes)
+
     def scaled(self, pixels: "Tensor") -> "Tensor":
         """Give some of this split's pixels as the float32 values that a model gets. They may be overwritten."""
         return scale.scaled(pixels, self.value_range, self.clip)
@@ -140,6 +143,7 @@ class Dataset:
                 splits["train"], splits[missing] = splits["train"].cut(share, missing)
                 notes.append(f"No {missing} split was given, so {len(splits[missing]):,} training images became one.")
         notes += _leaks(splits, source)
+        notes += _absent_classes(source)
         splits["guide"], splits["val"] = splits["val"].cut(0.5, "selection")
         if not all(map(len, splits.values())):
             raise InputError(f"{name} has too few images or patients for a test split and two halves of validation.")
@@ -179,7 +183,7 @@ class Dataset:
         facts = (
             ("the number of classes", len(about["classes"]), len(self.classes), "data.labels or data.layout"),
             ("multi-label", about["multi_label"], self.multi_label, "data.labels"),
-            ("the type of pixel", about["dtype"], self.train.pixels.dtype.name, "data.decoder"),
+            ("the type of pixel", about["dtype"], self.train.pixels.dtype.name, "data.legacy"),
             ("the shape", list(about["image_shape"]), list(self.train.shape), "data.shape"),
         )
         for fact, then, now, keys in facts:
@@ -204,10 +208,9 @@ class Dataset:
         sizes = ", ".join(f"{len(self.splits[split]):,} {split}" for split in ("train", "guide", "val", "test"))
         if self.multi_label:
             task = f"multi-label: any of {len(self.classes):,} classes an image"
-            class_counts = train.labels.sum(axis=0)
         else:
             task = f"classification: one of {len(self.classes):,} classes an image"
-            class_counts = np.bincount(train.labels, minlength=len(self.classes))
+        class_counts = train.class_counts(len(self.classes))
         lines = {"Data": f"{name}: {sizes}", "Task": task, "Classes": _counted(self.classes, class_counts)}
         if train.sites is not None:
             lines["Sites"] = _counted(*np.unique(train.sites, return_counts=True))
@@ -233,6 +236,14 @@ def _leaks(splits: dict[str, Split], source: Source) -> Iterator[str]:
     for name in ("val", "test"):
         yield from leaks.repeated_images(images["train"], images[name], name, namer("train"), namer(name))
         yield from leaks.shared_patients(splits["train"].patients, splits[name].patients, name)
+
+
+def _absent_classes(source: Source) -> Iterator[str]:
+    """Name the classes that a split lacks. If it numbered its classes by itself, its numbers are then wrong."""
+    for name, split in source.splits.items():
+        counts = split.class_counts(len(source.classes))
+        if absent := [label for label, count in zip(source.classes, counts) if not count]:
+            yield f"The {name} split has no image of these classes: {spelling.listed(absent)}."
 
 
 def _counted(names: tuple[str, ...] | np.ndarray, counts: np.ndarray) -> str:

@@ -89,6 +89,8 @@ class LabelReader:
         """Decide the task from the number of classes that each row marks. A few odd rows must not decide it."""
         if self.data.labels == "multi":
             return True
+        if self.data.legacy and self.data.labels is None:
+            return bool((marked != 1).any())
         several = (marked > 1) & self.is_labelled
         blank = (marked == 0) & self.is_labelled
         is_mostly_one_hot = (several | blank).sum() <= max(1, 0.02 * self.is_labelled.sum())
@@ -140,7 +142,7 @@ class LabelReader:
 
     def _missing(self, texts: list[str]) -> list[bool]:
         """Tell which of the distinct labels stand for a missing one. Labels of just −1 and 1 are two classes."""
-        if self.data.labels == "verbatim":
+        if self.data.is_verbatim:
             return [not text for text in texts]
         missing = [spelling.is_missing(text) for text in texts]
         if self.data.labels == "multi" and not self.data.skip_unlabelled:
@@ -160,30 +162,26 @@ class LabelReader:
 
     def _separator(self, texts: list[str]) -> str | None:
         """Find what stands between the classes of one image, if the labels list several."""
-        if self.data.labels in ("single", "verbatim"):
+        if self.data.labels == "single" or self.data.is_verbatim:
             return None
         if any(_CERTAIN_SEPARATOR in text for text in texts):
             return _CERTAIN_SEPARATOR
-        alone = {spelling.plain_form(text.strip(_LIST_MARKS)) for text in texts}
         for separator in _POSSIBLE_SEPARATORS:
-            candidates = [(text, _parts(text, separator)) for text in texts if not _NUMBER.fullmatch(text)]
-            combined = [
-                text for text, parts in candidates if len(parts) > 1 and alone >= set(map(spelling.plain_form, parts))
-            ]
-            if len(combined) < max(1, len(texts) / 10):
+            combined = _combinations(texts, separator)
+            if not combined:
                 continue
             if self.data.labels == "multi":
                 return separator
             raise InputError(
-                f"{self.data.name}: the label {combined[0]!r} is made of other labels. Set data.labels=multi if it "
-                "lists an image's several classes, or data.labels=single if it is one class."
+                f"{self.data.name}: the label {combined[0]!r} looks like a list. Set data.labels=multi if it names "
+                "an image's several classes, or data.labels=single if it is one class."
             )
         if self.data.labels == "multi":
-            return next((mark for mark in ";," if any(mark in text for text in texts)), _CERTAIN_SEPARATOR)
+            return "," if any("," in text for text in texts) else _CERTAIN_SEPARATOR
         return None
 
     def _one_spelling(self, frequencies: Counter[str]) -> dict[str, str]:
-        if self.data.labels == "verbatim":
+        if self.data.is_verbatim:
             return {name: name for name in frequencies}
         spelt = spelling.commonest_spellings(frequencies)
         respelt = {name: usual for name, usual in spelt.items() if spelling.tidy(name) != spelling.tidy(usual)}
@@ -229,6 +227,21 @@ def as_text(values: np.ndarray) -> np.ndarray:
     distinct, inverse = np.unique(values.astype(np.int64) if values.dtype == bool else values, return_inverse=True)
     texts = ["" if np.isnan(value) else spelling.without_zero_decimals(str(value)) for value in distinct.tolist()]
     return np.array(texts)[inverse]
+
+
+def _combinations(texts: list[str], separator: str) -> list[str]:
+    """Give the labels that seem to list several classes with this separator.
+
+    A semicolon or a list's brackets are evidence enough. Other marks also occur in names, as in `ER+/PR+`,
+    so the parts must be labels of their own.
+    """
+    alone = {spelling.plain_form(text.strip(_LIST_MARKS)) for text in texts}
+    split = {text: _parts(text, separator) for text in texts if not _NUMBER.fullmatch(text)}
+    several = {text: set(map(spelling.plain_form, parts)) for text, parts in split.items() if len(parts) > 1}
+    if certain := [text for text in several if separator == ";" or (separator == "," and text.startswith("["))]:
+        return certain
+    likely = [text for text, parts in several.items() if parts <= alone or (separator == "," and parts & alone)]
+    return likely if len(likely) >= len(texts) / 10 else []
 
 
 def _parts(text: str, separator: str | None) -> list[str]:

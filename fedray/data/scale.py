@@ -1,7 +1,7 @@
 """The one rule for which pixel values are black and white, for training data and for any later input."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,8 @@ _SAMPLED_PIXELS = 4096
 _SAMPLING_PRIME = 2_654_435_761
 _PIXELS_IN_A_BLOCK = 2**22
 _MANY = 10
+_UNLIKE = 3
+"""An image this many times brighter or dimmer than all training images is on another scale, as 12 bits are to 10."""
 _LOW_PADDING = -999
 _HIGH_PADDING = 32767
 
@@ -39,6 +41,12 @@ class Normalisation:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    def is_like(self, other: "Normalisation") -> bool:
+        """Tell whether two sets of statistics differ by no more than those of two samples of one data set do."""
+        shift = np.abs(np.subtract(self.mean, other.mean)) / self.std
+        gain = np.divide(self.std, other.std)
+        return bool(np.all(shift < 0.1) and np.all(np.abs(gain - 1) < 0.1))
 
     def of_scaled(self, scaled: "Tensor") -> "Tensor":
         """Apply the statistics to images from −1 to 1 that have their channels last."""
@@ -89,14 +97,14 @@ class Scale:
         levels = _not_blank(levels)
         low = -_upper_bulk(-levels[:, 0])
         high = _upper_bulk(levels[:, 1])
-        may_be_normalised = dtype.kind == "f" and -NORMALISED_CLIP < low < 0 and high < NORMALISED_CLIP
-        for black, white in (UNIT_RANGE,) if may_be_normalised else USUAL_RANGES:
+        is_around_zero = dtype.kind == "f" and may_be_normalised(low, high)
+        for black, white in (UNIT_RANGE,) if is_around_zero else USUAL_RANGES:
             holds = low >= -0.05 * min(white, high) and high <= 1.25 * white
             is_filled = high - low >= white / 16
             if holds and is_filled:
                 return cls((black, white), OUTLIER_CLIP, extent=extent)
-        if may_be_normalised:
-            is_centred = low >= -1.01 and high <= 1.01
+        if is_around_zero:
+            is_centred = 0.75 <= max(-low, high) <= 1.01
             return cls(CENTRED_RANGE, NORMALISED_CLIP, normalised=not is_centred, extent=extent)
         return cls((low, high if high > low else low + 1), OUTLIER_CLIP, extent=extent)
 
@@ -147,9 +155,11 @@ class Scale:
         is_signed = low < -0.1 * span
         is_bounded = self.value_range in (UNIT_RANGE, CENTRED_RANGE) and not self.normalised
         margin = span / 4 if is_bounded else span
-        too_high = highs > high + margin
+        brightest_peak = max(-extent.lowest, extent.highest)
+        too_high = (highs > high + margin) | (peaks > _UNLIKE * brightest_peak)
         too_low = lows < low - (margin if is_signed else span / 8)
-        too_dim = (peaks > 0) & (peaks < min(extent.dimmest_peak / 2, max(high, -low) / 10))
+        least_peak = np.clip(max(high, -low) / 10, extent.dimmest_peak / _UNLIKE, extent.dimmest_peak / 2)
+        too_dim = (peaks > 0) & (peaks < least_peak)
         lost_its_sign = (extent.highest_low < -0.1 * span) & (lows >= 0) & (highs > lows)
         return too_high | too_low | too_dim | lost_its_sign
 
@@ -186,7 +196,13 @@ class Scale:
         if not len(counts) or counts.max() <= len(levels) / 2:
             return None
         black, white = distinct[counts.argmax()].tolist()
-        return black, white
+        return None if self._are_mostly_unlike(converted(levels, (black, white), self.value_range)) else (black, white)
+
+    def _are_mostly_unlike(self, levels: np.ndarray) -> bool:
+        """Tell whether a split's typical image is twice as bright, or half as bright, as any training image."""
+        extent = self.extent or self._assumed_extent()
+        typical_peak = np.median(_peaks(levels))
+        return not extent.dimmest_peak / 2 <= typical_peak <= 2 * max(-extent.lowest, extent.highest)
 
     def lack_normalising(self, levels: np.ndarray) -> bool:
         """Tell whether many images together show that they missed the training images' last transform."""
@@ -218,11 +234,11 @@ class Scale:
         return is_dim & (are_apart and not self.normalised)
 
     def _assumed_extent(self) -> Extent:
-        """Stand in for the extent of a run that recorded only its range."""
+        """Stand in for the extent of a run that recorded only its range, which one stray pixel may have widened."""
         if self.value_range == CENTRED_RANGE:
             return Extent(-3.0, 3.0, dimmest_peak=0, highest_low=0)
         black, white = self.value_range
-        return Extent(black, white, dimmest_peak=white / 100, highest_low=0)
+        return Extent(black, white, dimmest_peak=0, highest_low=0)
 
 
 def scaled(pixels: "Tensor", value_range: Range, clip: float | None) -> "Tensor":
@@ -240,9 +256,13 @@ def converted(values: np.ndarray, source: Range, target: Range) -> np.ndarray:
 
 
 def measure(pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
-    """Give the levels of some rows of an image store, refusing an image that has NaN or infinite pixels."""
+    """Give the levels of some rows of an image store."""
+    return np.concatenate([levels_of(block) for block in finite_blocks(pixels, rows, where)])
+
+
+def finite_blocks(pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> Iterator[np.ndarray]:
+    """Give some rows of an image store a few at a time, refusing an image that has NaN or infinite pixels."""
     step = max(1, _PIXELS_IN_A_BLOCK // math.prod(pixels.shape[1:]))
-    levels = np.empty((len(rows), 2))
     for start in range(0, len(rows), step):
         block_rows = rows[start : start + step]
         block = pixels[block_rows]
@@ -251,8 +271,12 @@ def measure(pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -
             if not is_finite.all():
                 name = where(block_rows[is_finite.argmin()])
                 raise InputError(f"{name} has NaN or infinite pixels. Mend or remove the image.")
-        levels[start : start + step] = levels_of(block)
-    return levels
+        yield block
+
+
+def may_be_normalised(low: float, high: float) -> bool:
+    """Tell whether floats between these levels look as if a mean was subtracted from them."""
+    return -NORMALISED_CLIP < low < 0 and high < NORMALISED_CLIP
 
 
 def levels_of(images: np.ndarray) -> np.ndarray:

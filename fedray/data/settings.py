@@ -45,9 +45,6 @@ class Data(Section):
     scale: tuple[float, float] | Literal["normalised"] | None = Field(
         None, description="The pixel values of [black, white], or `normalised` to leave pixels as they are."
     )
-    decoder: Literal["pillow"] | None = Field(
-        None, description="`pillow` cuts 16-bit colour to 8 bits, and does not invert 16-bit WhiteIsZero."
-    )
     columns: Columns | None = Field(
         None, description="A table's own names for `path`, `label`, `site`, `patient`, `split`. `label` may be a list."
     )
@@ -61,11 +58,19 @@ class Data(Section):
         "`numbers`: Datasets' class numbers are not matched by name.",
     )
     skip_unlabelled: bool | None = Field(None, description="Leave out images with no label, rather than refuse.")
+    legacy: bool | None = Field(
+        None, description="Read labels, folders and pixels by the first release's rules. Its own runs go on under them."
+    )
 
     @property
     def full_depth(self) -> bool:
         """Whether deep files are read as a viewer shows them, and not as Pillow alone gives them."""
-        return self.decoder is None
+        return not self.legacy
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether each spelling is its own class, site or patient."""
+        return self.labels == "verbatim" or (bool(self.legacy) and self.labels is None)
 
     @field_validator("scale", mode="before")
     @classmethod

@@ -41,8 +41,7 @@ def special_guide(weighting: Guided, dataset: Dataset, root: str | None) -> tupl
 
 def _read_outside(name: str, root: str | None, own: Data) -> Source:
     """Read an outside set as it is or, where that leaves a doubt, with the keys that settle the run's own data."""
-    labels = "verbatim" if own.labels == "verbatim" else None
-    plain = Data(name=name, root=root, decoder=own.decoder, labels=labels)  # type: ignore[arg-type]
+    plain = Data(name=name, root=root, legacy=own.legacy, labels="verbatim" if own.labels == "verbatim" else None)
     try:
         return assemble(sources.find("weighting.data", plain), plain)
     except InputError:

@@ -86,7 +86,7 @@ def execute(
             display.start(experiment, store.dataset, backend.description)
             progress = backend.open(experiment, store, inspection.first_model, folder.path, time.monotonic() - began)
             post("RUNNING")
-            stopped = _follow(settings, backend, progress, display, on_round)
+            stopped = _follow(settings, backend, progress, display, on_round, role.name)
             files.write_json(folder.result, {**backend.finish(role.test), "mlflow_run_id": None})
             if reporting:
                 if settings.tracking.enabled:
@@ -98,9 +98,13 @@ def execute(
                 console(stderr=True).print(f"Stopped. Continue with: fedray resume {shlex.quote(str(folder.path))}")
             raise
         except BaseException as error:
-            post("FAILED", str(error).strip().rpartition("\n")[2] or None)
-            if reporting and isinstance(error, TrainingFailed):
-                write_report(folder, failure=str(error))
+            try:
+                if isinstance(error, TrainingFailed):
+                    files.write(folder.failure, str(error))
+                    if reporting:
+                        write_report(folder)
+            finally:
+                post("FAILED", str(error))
             raise
         post("PRUNED" if stopped and role.parent else "FINISHED")
     return folder
@@ -119,16 +123,17 @@ def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -
 
 
 def _follow(
-    settings: Settings, backend: Backend, progress: Progress, display: Display, on_round: OnRound | None
+    settings: Settings, backend: Backend, progress: Progress, display: Display, on_round: OnRound | None, name: str | None
 ) -> bool:
     """Play the rounds, and say whether the callback stopped the run early."""
+    whose = f"{name}: " if name else ""  # The runs of a study or a comparison share one terminal.
     with display.rounds(settings, progress.record) as show:
         for warning in progress.warnings:
-            warn(warning)
+            warn(whose + warning)
         while not progress.done:
             progress = backend.play_round()
             for warning in progress.warnings:
-                warn(warning)
+                warn(whose + warning)
             show(progress.record)
             if on_round and on_round(dict(progress.record)) and not progress.done:
                 return True

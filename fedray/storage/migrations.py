@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-_ADDED_IN_FORMAT_2 = {"aggregator.kind": "mean", "runtime.accelerate": True}
+from fedray.data.settings import Data
+
+_ADDED_IN_FORMAT_2 = {"aggregator.kind": "mean", "runtime.accelerate": True, "data.legacy": True}
 _NO_CODE = xxhash.xxh3_64_hexdigest(b"")
-FORMAT_1_DEFAULTS = {"local.lr": 0.05}
+FORMAT_1_DEFAULTS = {"local.lr": 0.05, "data.legacy": True}
 """These defaults have changed since. A study or comparison that began under them goes on under them."""
 
 
@@ -29,6 +31,11 @@ def checkpoint(saved: dict[str, Any], vectors: dict[str, np.ndarray]) -> None:
 
 def _score(claim: dict[str, Any]) -> dict[str, Any]:
     return {"job": claim["job"], "values": claim["scores"], "size": claim["size"], "steps": claim["steps"]}
+
+
+def data_settings(data: Data, first_format: int) -> Data:
+    """A run goes on reading its data by the rules that it began under."""
+    return data.model_copy(update={"legacy": True}) if first_format == 1 else data
 
 
 def fingerprints(stored: dict[str, str]) -> dict[str, str]:

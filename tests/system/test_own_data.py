@@ -2,13 +2,14 @@
 
 import io
 import json
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import MODELS, QUICK, blobs, cli, model_bytes, refusal, save_blobs, train
+from helpers import MODELS, blobs, cli, model_bytes, refusal, save_blobs, train
 from image_files import NAMES, dataset, save, save_all, write_folders
 from PIL import Image
 from safetensors.torch import save_file
@@ -17,8 +18,11 @@ from torchvision.datasets import ImageFolder
 
 import fedray
 from fedray.data.readers import npz
+from fedray.methods.guide import special_guide
+from fedray.methods.weighting import FedVG
 
 SMALL = {"clients": 2, "model": "mlp"}
+Guide = namedtuple("Guide", ["guide", "notes"])
 
 
 def test_a_table_trains_to_the_bytes_of_the_npz_and_predicts_with_its_class_names():
@@ -86,9 +90,8 @@ def test_a_model_or_weights_that_do_not_fit_are_refused():
     assert "never opened" in refusal({"model.weights": "pickled.pt"})
 
 
-def guide_of(**weighting):
-    settings = {"data": "own.npz", "clients": 2, "weighting": {"kind": "fedvg", **weighting}}
-    return fedray.plan(QUICK, settings).experiment
+def guide_of(own="own.npz", **weighting):
+    return Guide(*special_guide(FedVG(**weighting), dataset(own), None))
 
 
 def test_outside_guide_sets_match_by_name_map_or_number():
@@ -178,8 +181,7 @@ def test_a_normalised_dataset_predicts_alike_from_its_files_or_refuses():
         with pytest.raises(fedray.InputError, match="trained on normalised pixels"):
             on_tensors.predict(unnormalised)
 
-    guided = {**SMALL, "weighting": {"kind": "fedvg", "data": "scans/train"}}
-    guide = fedray.plan(QUICK, guided, data=folder).experiment.guide
+    guide = guide_of(folder, data="scans/train").guide
     np.testing.assert_allclose(np.sort(guide.pixels.ravel()), np.sort(tensors.ravel()), atol=1e-5)
 
 
@@ -202,3 +204,18 @@ def test_a_workbook_with_its_own_columns_trains_resumes_and_predicts():
     run = fedray.resume(train(settings).folder, {"rounds": 3}, quiet=True)
     assert model_bytes(run) == model_bytes(train({**SMALL, "data": "blobs.npz", "rounds": 3}))
     assert len(run.predict("scans/t.xlsx")) == 108
+
+
+def test_predict_takes_the_objects_that_a_run_trains_on():
+    images, labels = blobs(90, (8, 8, 3))
+    run = train(SMALL, data=(images, labels))
+    paletted = [Image.fromarray(image).quantize() for image in images[:4]]
+    images = np.stack([picture.convert("RGB") for picture in paletted])
+    paths = [f"{row}.png" for row in range(4)]
+    save_all(paths, paletted)
+    wanted = chances(run, images)
+    tensors = torch.utils.data.TensorDataset(torch.tensor(images / 255).movedim(-1, 1), torch.tensor(labels[:4]))
+    mixed = [images[0], images[1] / 255, images[2].astype(np.uint16) * 257, paletted[3]]
+    for source in (paletted, paths, tensors, mixed, [{"image": image} for image in paletted], images.tolist()):
+        np.testing.assert_allclose(chances(run, source), wanted, atol=1e-5)
+    np.testing.assert_allclose(chances(run, paletted[0]), wanted[:1], atol=1e-5)

@@ -10,9 +10,8 @@ from fedray.base.errors import InputError
 from fedray.data import spelling
 from fedray.data.dataset import Source, Split
 from fedray.data.labels import LabelReader, Labels, as_text
-from fedray.data.readers import arrays
+from fedray.data.readers import arrays, legacy_scaling, scaling
 from fedray.data.readers.found import Found, Raw
-from fedray.data.readers.scaling import Scaling
 from fedray.data.settings import Data
 
 
@@ -39,11 +38,13 @@ def assemble(found: Found, data: Data) -> Source:
         raise InputError(f"{data.name} has no training image with a label.")
 
     images = {name: raws[name].images for name in splits}
-    scaling = Scaling(splits, images, found.normalisation, data)
-    splits = {name: scaling.apply(name) for name in splits}
-    notes = [*found.notes, *labels.notes, *site_notes, *patient_notes, *scaling.notes]
+    if data.legacy and data.scale is None:
+        scaled = legacy_scaling.put_on_scale(splits, images)
+    else:
+        scaled = scaling.put_on_scale(splits, images, found.normalisation, data)
+    notes = [*found.notes, *labels.notes, *site_notes, *patient_notes, *scaled.notes]
     where = {name: store.where for name, store in images.items()}
-    return _in_one_shape(Source(splits, labels.classes, notes, scaling.scale, where), data)
+    return _in_one_shape(Source(scaled.splits, labels.classes, notes, scaled.scale, where), data)
 
 
 def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data) -> Labels:
@@ -75,7 +76,7 @@ def _flat_labels(raw: Raw) -> np.ndarray:
 
 
 def _check_sites(raw: Raw, data: Data) -> None:
-    if raw.sites is None or data.labels == "verbatim":
+    if raw.sites is None or data.is_verbatim:
         return
     sites = as_text(raw.sites)
     for site in filter(spelling.is_missing, np.unique(sites).tolist()):
@@ -89,7 +90,7 @@ def _spelt_once(
     columns: dict[str, np.ndarray | None], role: str, data: Data
 ) -> tuple[dict[str, np.ndarray | None], list[str]]:
     """Spell each site, or each patient, one way in all splits. Gives the columns, and notes."""
-    if data.labels == "verbatim":
+    if data.is_verbatim:
         return columns, []
     texts = {name: column for name, column in columns.items() if column is not None and column.dtype.kind == "U"}
     counts: Counter[str] = Counter()

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fedray.base.errors import InputError
 from fedray.base.files import read_text
-from fedray.data.readers import images, layouts, samples
+from fedray.data import spelling
+from fedray.data.readers import images, layouts, samples, tables
 from fedray.data.readers.found import Found
 from fedray.data.readers.samples import Sample
 from fedray.data.readers.tree import Folder
@@ -18,15 +19,35 @@ _MAX_ANNOTATION_BYTES = 2**26
 def read(root: Path, data: Data) -> Found:
     folder = Folder(root)
     walk = _Walk()
-    walk.visit(folder, layouts.levels_of(folder, data.layout), {})
-    skipped = [f"{count:,} {suffix} files are not images, and are not used." for suffix, count in walk.skipped.items()]
-    notes = [*walk.notes, *skipped]
-    if walk.unnamed_folders and data.layout is None:
+    layout = data.layout or ("class" if data.legacy else None)
+    walk.visit(folder, layouts.levels_of(folder, layout), {})
+    if layout is None or "site" in layout:
+        _check_inner_names(walk)
+    notes = [*walk.notes, *_skipped_files(walk.skipped)]
+    if walk.unnamed_folders and layout is None:
         notes.append(
             f"The names of the folders inside the classes, such as {walk.unnamed_folders[0].path}, are not used. If "
             "they are patients, set data.layout=class/patient to keep each patient in one split."
         )
     return samples.decode(root, walk.samples, data, notes)
+
+
+def _check_inner_names(walk: "_Walk") -> None:
+    """Refuse a class's folder that holds folders named as other classes, as when one site has an extra level."""
+    classes = {spelling.plain_form(name) for name in walk.classes}
+    for inner in walk.unnamed_folders:
+        if spelling.plain_form(inner.name) in classes - {spelling.plain_form(inner.path.parent.name)}:
+            raise InputError(
+                f"{inner.path} is named as a class, but lies inside the class {inner.path.parent.name}. Put all class "
+                "folders at one depth, or list the images in a table."
+            )
+
+
+def _skipped_files(skipped: Counter[str]) -> list[str]:
+    notes = [f"{count:,} {suffix} files are not images, and are not used." for suffix, count in skipped.items()]
+    if skipped.keys() & (tables.FORMATS.keys() - {".txt"}):
+        notes.append("The classes are the folders' names. If a table there holds the labels, set data to that table.")
+    return notes
 
 
 class _Walk:
@@ -36,10 +57,12 @@ class _Walk:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self.skipped: Counter[str] = Counter()
+        self.classes: set[str] = set()
         self.unnamed_folders: list[Folder] = []
 
     def visit(self, folder: Folder, levels: list[str], names: dict[str, str]) -> None:
         """Collect below a folder, given the levels that are left and the names that the levels above it gave."""
+        self.skipped += folder.other_files()
         if not levels:
             self._collect(folder, names)
         elif levels[0] == "split":
@@ -82,7 +105,9 @@ class _Walk:
         if not found and split == "train" and not (site or patient):
             raise InputError(f"{folder.path} holds no images ({', '.join(sorted(images.SUFFIXES))}). Remove it.")
         self.samples += found
-        self.skipped += folder.other_files()
+        self.classes.add(names["class"])
+        for inner in folder.below():
+            self.skipped += inner.other_files()
         if len(folder.sample_folders) > 1:
             self.unnamed_folders += folder.sample_folders
 

@@ -30,9 +30,10 @@ def levels_of(root: Folder, layout: str | None) -> list[str]:
 
 
 def split_folders(parent: Folder) -> dict[str, Folder]:
-    """Find folders such as `train`, `Testing` or `training_set`. A lone one with only images in it is a class."""
+    """Find folders such as `train`, `Testing` or `training_set`. A lone one must be `train`, with folders in it."""
     named = [(split, folder) for folder in parent.folders for split in _splits_named(folder)]
-    if len({split for split, _ in named}) < 2 and not any(folder.folders for _, folder in named):
+    is_lone = len({split for split, _ in named}) < 2
+    if is_lone and not any(split == "train" and folder.folders for split, folder in named):
         return {}
     return _one_each(named)
 
@@ -83,7 +84,18 @@ def _inferred(parent: Folder, has_splits: bool) -> list[str]:
             raise InputError(_question(parent, shared, between))
         between.append("split" if holds_splits else "any")
         branches = [branch for branch in branches if branch]
+    if "split" not in between and (shared := _shared_names([_innermost(folder) for folder in parent.folders])):
+        raise InputError(
+            f"{parent.path}: the folders {spelling.listed(shared, 4)} recur at several depths, so they could be the "
+            "classes. If they are, put them at one depth or list the images in a table. If the outer folders are, set "
+            "data.layout=class."
+        )
     return ["class", *_up_to_split(between)]
+
+
+def _innermost(parent: Folder) -> list[Folder]:
+    """Give the folders below one that hold no further folders."""
+    return [folder for folder in parent.below() if not folder.folders]
 
 
 def _shared_names(branches: list[list[Folder]]) -> list[str]:

@@ -19,6 +19,7 @@ from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.stacking import Stack
 from fedray.data.readers.torch_datasets import Names
+from fedray.data.scale import Normalisation
 from fedray.data.settings import Columns, Data
 
 _IN_ORDER = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
@@ -38,19 +39,62 @@ def read(given: Any, data: Data) -> Found:
         for split, dataset in datasets.items()
     }
     unused = dict.fromkeys(key for reader in readers.values() for key in reader.unused_keys)
-    notes = [f"These keys of the items are not used: {spelling.listed(unused)}. See data.columns."] if unused else []
+    notes = [f"These parts of the items are not used: {spelling.listed(unused)}. See data.columns."] if unused else []
     if "train" not in readers:
         columns = getattr(datasets["train"][1], "columns", ()) if "train" in datasets else ()
         return Found(raws, list(map(str, columns)) if len(columns) > 1 else None, notes)
 
     train = readers["train"]
-    normalisation = torch_datasets.normalisation(torch_datasets.origin(train.dataset, 0)[0])
+    normalisation = _shared_normalisation(readers, data)
+    if steps := torch_datasets.unrepeated_steps(train.dataset):
+        notes.append(
+            f"These steps of the transform are applied once to each item, and predict does not apply them to files: "
+            f"{spelling.listed(steps)}."
+        )
     if raws["train"].labels.dtype.kind == "U":
         return Found(raws, None, notes, normalisation)
-    if data.labels == "numbers":
+    if data.labels == "numbers" or (data.legacy and data.labels is None):
         return Found(raws, train.own_names, notes, normalisation)
     raws, classes = _matched_by_name(raws, readers)
     return Found(raws, classes, notes, normalisation)
+
+
+def item_image(item: Any, where: str, data: Data) -> np.ndarray:
+    """Give the pixels of an image by itself, or of a dataset's item, which needs no label."""
+    if isinstance(item, Mapping):
+        item = item[_checked_key(item, _image_key(item, data), where)]
+    elif isinstance(item, tuple):
+        item = item[0]
+    if isinstance(item, Image.Image):
+        return images.to_array(item, data.full_depth)
+    return channels_last(np.asarray(item)[None], where, data.shape)[0]
+
+
+def _image_key(item: Mapping[str, Any], data: Data) -> str:
+    return (data.columns and data.columns.path) or next((key for key in _IMAGE_KEYS if key in item), "image")
+
+
+def _checked_key(item: Mapping[str, Any], key: str, where: str) -> str:
+    if key not in item:
+        raise InputError(
+            f"{where} has no key {key!r}; it has {spelling.listed(map(str, item))}. Name the image's key as path, and "
+            "the label's as label, in data.columns."
+        )
+    return key
+
+
+def _shared_normalisation(readers: dict[str, "_Items"], data: Data) -> Normalisation | None:
+    """Give the statistics of the training split's transform, and refuse a split whose transform has others."""
+    trained = torch_datasets.normalisation(readers["train"].dataset)
+    for split, reader in readers.items():
+        own = torch_datasets.normalisation(reader.dataset)
+        if trained and own and not trained.is_like(own) and data.scale is None and not data.legacy:
+            raise InputError(
+                f"{data.name}: the {split} images are normalised with mean {own.mean} and std {own.std}, but the "
+                f"training images with {trained.mean} and {trained.std}. Normalise them alike, or set "
+                "data.scale=normalised to use both as they are."
+            )
+    return trained
 
 
 def _matched_by_name(raws: dict[str, Raw], readers: dict[str, "_Items"]) -> tuple[dict[str, Raw], Names | None]:
@@ -71,7 +115,7 @@ def _matched_by_name(raws: dict[str, Raw], readers: dict[str, "_Items"]) -> tupl
         if names is None or not _all_have_names(raws[split], names):
             names = [classes] * len(raws[split].rows)
         named[split] = _named(raws[split], names)
-    is_part_or_join = torch_datasets.origin(train.dataset, 0)[0] is not train.dataset and train.own_names is None
+    is_part_or_join = train.own_names is None and not torch_datasets.class_names(train.dataset, train.label_key)
     return named, _occurring(named["train"].labels, train_names) if is_part_or_join else classes
 
 
@@ -112,6 +156,10 @@ class _Items:
         self.unused_keys: dict[str, None] = {}
         self.label_keys: tuple[str, ...] = ()
 
+    @property
+    def label_key(self) -> str | None:
+        return self.label_keys[0] if self.label_keys else None
+
     def where(self, row: int) -> str:
         return f"{self.name} item {row}"
 
@@ -137,13 +185,12 @@ class _Items:
         """Give for each item the names of its class numbers or columns, if every item has such names."""
         if len(self.label_keys) > 1:
             return [self.label_keys] * len(self.labels)
-        label_key = self.label_keys[0] if self.label_keys else None
         by_maker: dict[int, Names | None] = {}
         found = []
         for row, label in enumerate(self.labels):
-            maker, makers_row = torch_datasets.origin(self.dataset, row)
+            maker, makers_row = torch_datasets.unwrapped(self.dataset, row, label)
             if id(maker) not in by_maker:
-                by_maker[id(maker)] = self.own_names or torch_datasets.class_names(maker, label_key)
+                by_maker[id(maker)] = self.own_names or torch_datasets.class_names(maker, self.label_key)
             names = by_maker[id(maker)]
             if names is None or torch_datasets.is_renumbered(maker, makers_row, label):
                 return None
@@ -153,28 +200,24 @@ class _Items:
     def _read(self, row: int) -> np.ndarray:
         item = self.dataset[row]
         if isinstance(item, Mapping):
-            image, label = self._from_dictionary(item, row)
+            label = self._from_dictionary(item, row)
         elif isinstance(item, tuple | list) and len(item) >= 2:
-            image, label = item[:2]
+            label = item[1]
+            self.unused_keys.update((f"item[{place}]", None) for place in range(2, len(item)))
+            item = item[0]
         else:
             raise InputError(f"{self.where(row)} must be a pair (image, label), or a dictionary with those keys.")
         self.labels[row] = _plain(label)
-        if isinstance(image, Image.Image):
-            return images.to_array(image, self.data.full_depth)
-        return channels_last(np.asarray(image)[None], self.where(row), self.data.shape)[0]
+        return item_image(item, self.where(row), self.data)
 
-    def _from_dictionary(self, item: Mapping[str, Any], row: int) -> tuple[Any, Any]:
-        """Give an item's image and its label, and keep its site and patient."""
+    def _from_dictionary(self, item: Mapping[str, Any], row: int) -> Any:
+        """Give an item's label, and keep its site and patient."""
         columns = self.data.columns or Columns()
-        image_key = columns.path or next((key for key in _IMAGE_KEYS if key in item), "image")
+        image_key = _image_key(item, self.data)
         label = columns.label or next((key for key in _LABEL_KEYS if key in item), "label")
         label_keys = label if isinstance(label, tuple) else (label,)
-        for key in (image_key, *label_keys, columns.site, columns.patient):
-            if key and key not in item:
-                raise InputError(
-                    f"{self.where(row)} has no key {key!r}; it has {spelling.listed(map(str, item))}. Name the "
-                    "image's key as path, and the label's as label, in data.columns."
-                )
+        for key in filter(None, (image_key, *label_keys, columns.site, columns.patient)):
+            _checked_key(item, key, self.where(row))
         site_key = "site" if columns.site is None else columns.site
         patient_key = "patient" if columns.patient is None else columns.patient
         for key, column in ((site_key, self.sites), (patient_key, self.patients)):
@@ -184,7 +227,7 @@ class _Items:
         self.unused_keys.update((str(key), None) for key in item if key not in used)
         self.label_keys = label_keys
         labels = [_plain(item[key]) for key in label_keys]
-        return item[image_key], labels if len(labels) > 1 else labels[0]
+        return labels if len(labels) > 1 else labels[0]
 
 
 def _stacks(readers: dict[str, _Items], data: Data) -> dict[str, Stack]:
@@ -200,7 +243,7 @@ def _stacks(readers: dict[str, _Items], data: Data) -> dict[str, Stack]:
 
 def _common_form(forms: list[Form], data: Data) -> Form:
     """Keep a size that all items share, however large, since the dataset's maker chose it."""
-    return stacking.common_form(forms, data, largest_kept_side=math.inf)
+    return stacking.common_form(forms[:1] if data.legacy else forms, data, largest_kept_side=math.inf)
 
 
 def _all_have_names(raw: Raw, names: list[Names]) -> bool:

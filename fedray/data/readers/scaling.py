@@ -1,6 +1,7 @@
 """Choosing a source's scale from its training split, and putting every split on that scale."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,22 @@ _MEASURED_BYTE_IMAGES = 256
 _ADVICE = "Scale them alike or, if they are, say so with data.scale=[black,white] or data.scale=normalised."
 
 
-class Scaling:
+class Scaled(NamedTuple):
+    """A source's splits, each with its black and white."""
+
+    splits: dict[str, Split]
+    scale: Scale
+    notes: list[str]
+
+
+def put_on_scale(
+    splits: dict[str, Split], images: dict[str, Images], normalisation: Normalisation | None, data: Data
+) -> Scaled:
+    scaling = _Scaling(splits, images, normalisation, data)
+    return Scaled({name: scaling.apply(name) for name in splits}, scaling.scale, scaling.notes)
+
+
+class _Scaling:
     def __init__(
         self, splits: dict[str, Split], images: dict[str, Images], normalisation: Normalisation | None, data: Data
     ) -> None:

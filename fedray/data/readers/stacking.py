@@ -114,7 +114,7 @@ def decode_files(source: Path, paths: list[Path], where: Callable[[int], str], d
                 np.save(file, finished.levels)
                 np.save(file, np.array(finished.value_range or ()))
 
-    path = cache.cached(f"{source} as {data.size, data.shape, data.scale, data.decoder}", paths, make)
+    path = cache.cached(f"{source} as {data.size, data.shape, data.scale, data.full_depth}", paths, make)
     pixels = np.load(path, mmap_mode="r")
     if pixels.dtype == np.uint8:
         return Images(path, where)

@@ -10,6 +10,9 @@ from fedray.data.scale import Normalisation
 
 Names = tuple[str, ...]
 
+_GEOMETRIC = ("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
+_REPEATED = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "Resize", "Grayscale", "Normalize")
+
 
 def origin(dataset: Any, row: int) -> tuple[Any, int]:
     """Follow an item through any `Subset` and `ConcatDataset`, to the dataset that makes it and its row there.
@@ -27,29 +30,72 @@ def origin(dataset: Any, row: int) -> tuple[Any, int]:
 
 
 def class_names(dataset: Any, label_key: str | None) -> Names | None:
-    """Give the names of a dataset's class numbers, from torchvision's `classes` or Hugging Face's `features`."""
+    """Give the names of a dataset's class numbers, as torchvision, Hugging Face or MedMNIST keeps them."""
     names = getattr(dataset, "classes", None)
     features = getattr(dataset, "features", None)
     if names is None and isinstance(features, Mapping):
         names = getattr(features.get(label_key), "names", None)
+    info = getattr(dataset, "info", None)
+    if names is None and isinstance(info, Mapping) and isinstance(info.get("label"), Mapping):
+        names = info["label"].values()
     return tuple(map(str, names)) if isinstance(names, Collection) and len(names) else None
+
+
+def unwrapped(dataset: Any, row: int, label: Any) -> tuple[Any, int]:
+    """Follow an item on through wrappers, such as one that adds a transform, for as long as its label is unchanged."""
+    maker, makers_row = origin(dataset, row)
+    if hasattr(maker, "classes") or not hasattr(maker, "__dict__"):
+        return maker, makers_row
+    for inner in vars(maker).values():
+        if _is_torch_dataset(inner) and len(inner) == len(maker):
+            found, found_row = unwrapped(inner, makers_row, label)
+            if hasattr(found, "targets") and _is_target(found, found_row, label):
+                return found, found_row
+    return maker, makers_row
+
+
+def _is_torch_dataset(value: Any) -> bool:
+    return hasattr(value, "__len__") and any(base.__name__ == "Dataset" for base in type(value).__mro__)
+
+
+def _is_target(dataset: Any, row: int, label: Any) -> bool:
+    return np.array_equal(np.ravel(label), np.ravel(dataset.targets[row]))
 
 
 def is_renumbered(dataset: Any, row: int, label: Any) -> bool:
     """Tell whether a `target_transform` has changed an item's number, so that the dataset's names no longer fit."""
     if getattr(dataset, "target_transform", None) is None or not hasattr(dataset, "targets"):
         return False
-    return np.size(label) == 1 and not np.array_equal(np.ravel(label), np.ravel(dataset.targets[row]))
+    return np.size(label) == 1 and not _is_target(dataset, row, label)
 
 
 def normalisation(dataset: Any) -> Normalisation | None:
-    """Give the statistics of a torchvision `Normalize` that directly follows scaling to 0…1 and ends the transform."""
-    transform = getattr(dataset, "transform", None)
-    steps = list(getattr(transform, "transforms", ()))
-    if len(steps) < 2 or type(steps[-1]).__name__ != "Normalize":
+    """Give the statistics of a torchvision `Normalize` that is the one change to values after scaling to 0…1."""
+    steps = [step for step in _steps(dataset) if _name(step) not in _GEOMETRIC]
+    if len(steps) < 2 or _name(steps[-1]) != "Normalize":
         return None
     previous = steps[-2]
-    if type(previous).__name__ not in ("ToTensor", "ConvertImageDtype") and getattr(previous, "scale", 0) is not True:
+    if _name(previous) not in ("ToTensor", "ConvertImageDtype") and getattr(previous, "scale", 0) is not True:
         return None
     mean, std = (tuple(np.ravel(values).astype(float).tolist()) for values in (steps[-1].mean, steps[-1].std))
     return Normalisation(mean, std)
+
+
+def unrepeated_steps(dataset: Any) -> list[str]:
+    """Name the steps of a dataset's transform that `predict` does not apply to an image file."""
+    return list(dict.fromkeys(name for name in map(_name, _steps(dataset)) if name not in _REPEATED))
+
+
+def _steps(dataset: Any) -> list[Any]:
+    """Give the steps of the transform that makes a dataset's first item."""
+    return _flattened(getattr(origin(dataset, 0)[0], "transform", None))
+
+
+def _flattened(transform: Any) -> list[Any]:
+    if _name(transform) == "Compose":
+        return [step for inner in transform.transforms for step in _flattened(inner)]
+    return [] if transform is None else [transform]
+
+
+def _name(step: Any) -> str:
+    return getattr(step, "__name__", type(step).__name__)

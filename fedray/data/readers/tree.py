@@ -72,14 +72,17 @@ class Folder:
                 yield from entry.all_images()
 
     def other_files(self) -> Counter[str]:
-        """Count the files below this folder that are not images, by suffix."""
-        counts: Counter[str] = Counter()
-        if len(self.contents) < len(self._listing):
-            suffixes = (_suffix(entry.name) for entry in self._listing if not entry.is_dir())
-            counts.update(suffix or "other" for suffix in suffixes if suffix not in SUFFIXES)
+        """Count the files in this very folder that are not images, by suffix."""
+        if len(self.contents) == len(self._listing):
+            return Counter()
+        suffixes = (_suffix(entry.name) for entry in self._listing if not entry.is_dir())
+        return Counter(suffix or "other" for suffix in suffixes if suffix not in SUFFIXES)
+
+    def below(self) -> Iterator["Folder"]:
+        """Give every folder of samples below this one."""
         for folder in self.sample_folders:
-            counts += folder.other_files()
-        return counts
+            yield folder
+            yield from folder.below()
 
 
 def _suffix(name: str) -> str:

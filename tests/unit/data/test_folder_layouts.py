@@ -119,3 +119,23 @@ def test_split_folders_are_told_from_classes():
     assert "train" in dataset("kaggle/train_set").classes
     Path("kaggle/validation").mkdir()
     assert "could both be the val split" in refused("kaggle")
+
+
+@pytest.mark.parametrize("others", [["oslo"], ["oslo", "turin"]])
+def test_a_site_with_an_extra_level_is_not_taken_for_a_class(others):
+    sites = ["lyon/export", *others]
+    save_all([f"s/{site}/{name}/{row}.png" for site in sites for name in ("ill", "well") for row in range(9)])
+    assert "data.layout=" in refused("s")
+    assert "is named as a class, but lies inside the class export" in refused("s", layout="site/class")
+
+
+def test_a_site_whose_name_has_a_splits_word_is_a_site():
+    sites = ("Oslo", "Val de Grâce")
+    save_all([f"s/{site}/{name}/{row}.png" for site in sites for name in ("ill", "well") for row in range(9)])
+    assert tuple(np.unique(dataset("s", layout="site/class").train.sites)) == sites
+
+
+def test_a_table_beside_the_folders_is_pointed_to():
+    save_all([f"s/images_{row % 2}/{row}.png" for row in range(36)])
+    Path("s/labels.csv").write_text("path,label")
+    assert "If a table there holds the labels" in notes(dataset("s"))

@@ -157,3 +157,10 @@ def test_the_summary_says_what_was_understood():
         "Shape": "images of 8 × 8, grey",
         "Scale": "uint8 pixels: 0 is black and 255 is white",
     }
+
+
+@pytest.mark.parametrize("labels", [("a;b", "b;c"), ("a, b", "a"), (["a", "b"], ["c"])])
+def test_lists_whose_parts_never_stand_alone_are_asked_about(labels):
+    source = as_pandas(list(map(str, labels)) * 18)
+    assert "data.labels=multi" in refused(source)
+    assert dataset(source, labels="multi").classes[:2] == ("a", "b")

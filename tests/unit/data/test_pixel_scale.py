@@ -11,10 +11,13 @@ GREY, LABELS = blobs(60, (12, 12))
 SCALES = {
     "unit": lambda x: (x / 255).astype(np.float32),
     "float bytes": lambda x: x.astype(np.float64),
+    "10 bits": lambda x: x.astype(np.uint16) * 4,
+    "14 bits": lambda x: x.astype(np.uint16) * 64,
     "12 bits": lambda x: x.astype(np.uint16) * 16,
     "16 bits": lambda x: x.astype(np.uint16) * 257,
     "CT": lambda x: x.astype(np.int16) * 8 - 1000,
     "centred": lambda x: x / 127.5 - 1,
+    "less a half": lambda x: x / 255 - 0.5,
     "standardised": lambda x: (x - 100.0) / 50,
     "small floats": lambda x: x / 80,
 }
@@ -29,6 +32,7 @@ SCALES = {
         ("16 bits", (0, 65535), False),
         ("centred", (-1, 1), False),
         ("standardised", (-1, 1), True),
+        ("less a half", (-1, 1), True),
     ],
 )
 def test_usual_scales_are_known(name, value_range, normalised):
@@ -115,6 +119,8 @@ def test_an_8_bit_split_beside_a_deep_one_is_converted(name):
         ("centred", "standardised"),
         ("centred", "12 bits"),
         ("CT", "12 bits"),
+        ("10 bits", "12 bits"),
+        ("14 bits", "16 bits"),
     ],
 )
 def test_a_split_on_another_scale_is_refused(train, test):

@@ -9,7 +9,7 @@ import pytest
 from helpers import blobs, save_blobs
 from image_files import dataset, in_order, notes, refused, save_all, seen
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -118,3 +118,43 @@ def test_one_data_set_is_the_same_as_a_folder_a_table_an_archive_and_a_dataset(s
         for name, split in first.splits.items():
             assert np.array_equal(seen(other.splits[name]), seen(split))
             assert np.array_equal(other.splits[name].labels, split.labels)
+
+
+class Wrapper(Dataset):
+    def __init__(self, inner, relabel=int):
+        self.inner = inner
+        self.relabel = relabel
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, row):
+        image, label = self.inner[row]
+        return image, self.relabel(label), "a remark"
+
+
+def test_a_wrapper_keeps_the_class_names_unless_it_changes_the_labels():
+    train = image_folder("train")
+    test = image_folder("test", CLASSES[1:], 4)
+    data = dataset((Wrapper(Subset(train, range(36))), Wrapper(test)))
+    assert data.classes == CLASSES and data.splits["test"].labels.tolist() == [1, 1, 2, 2]
+    assert "test split has no image of these classes: cyst" in notes(data) and "not used: item[2]" in notes(data)
+    assert dataset(Wrapper(train, lambda label: min(label, 1))).classes == ("0", "1")
+
+
+def test_medmnists_datasets_name_their_classes():
+    class Scans(list):
+        info = {"label": {"0": "well", "1": "ill", "2": "cyst"}}
+
+    images, labels = blobs(36)
+    assert dataset(Scans(zip(images, labels[:, None]))).classes == ("well", "ill", "cyst")
+
+
+def test_a_transform_that_differs_in_test_or_in_predict_is_named():
+    def folder(mean):
+        steps = [transforms.ToTensor(), transforms.CenterCrop(6), transforms.Normalize(mean, 0.25)]
+        return image_folder("s", transform=transforms.Compose(steps))
+
+    data = dataset((folder(0.5), folder(0.501)))
+    assert data.scale.normalisation.mean == (0.5,) and "does not apply them to files: CenterCrop." in notes(data)
+    assert "test images are normalised with mean (0.4,)" in refused((folder(0.5), folder(0.4)))

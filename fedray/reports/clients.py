@@ -119,5 +119,7 @@ def add_table(page: Page, clients: Clients, classes: Sequence[str], accuracies: 
         columns["accuracy on its mix of classes"] = [score_text(accuracies[client]) for client in order]
     caption = "Those that are dropped most often come first, then the slowest."
     if len(order) > _ROWS_IN_VIEW:
-        caption += f" The table scrolls, and has {len(order)} of the {clients.count:,} clients."
+        caption += " The table scrolls."
+    if len(order) < clients.count:
+        caption += f" It has {len(order)} of the {clients.count:,} clients."
     page.table("Clients", list(columns), list(zip(*columns.values())), caption)

@@ -9,7 +9,7 @@ from fedray.reports import comparison_figures, tables, verdicts
 from fedray.reports import comparison_tables as columns
 from fedray.reports.findings import Findings, cells, leaders
 from fedray.reports.page import PAPER_INCHES, Page
-from fedray.reports.statistics import LEVEL, is_minimised, seeds_needed
+from fedray.reports.statistics import LEVEL, is_minimised, ranks_better, seeds_needed
 from fedray.reports.wording import NAMES_LISTED, cell_name, counted, listing, metric_name, score_text
 
 
@@ -62,8 +62,8 @@ def answer(findings: Findings) -> list[str]:
     texts = []
     if len(by_cell) > 1 and len(findings.methods) > 1:
         texts.append(_answer_over_grid([leaders(rows) for _, rows in by_cell], findings.metric))
-    for cell, rows in by_cell[:NAMES_LISTED]:
-        text = _answer_in_cell(rows, findings.metric, findings.baseline)
+    for (cell, rows), (_, runs) in zip(by_cell[:NAMES_LISTED], cells(findings.runs, findings.grid)):
+        text = _answer_in_cell(rows, runs, findings.metric, findings.baseline)
         texts.append(f"With {cell_name(cell)}: {text}" if cell else text)
     if len(by_cell) > NAMES_LISTED:
         texts.append(f"The tables have the other {counted(len(by_cell) - NAMES_LISTED, 'cell')}.")
@@ -80,7 +80,8 @@ def _answer_over_grid(leaders_by_cell: list[list[str]], metric: str) -> str:
     return f"{listing(parts)}."
 
 
-def _answer_in_cell(rows: pd.DataFrame, metric: str, baseline: str) -> str:
+def _answer_in_cell(rows: pd.DataFrame, runs: pd.DataFrame, metric: str, baseline: str) -> str:
+    """`rows` are the cell's part of the summary, and `runs` are its runs."""
     ranked = rows[rows["n"] > 0].sort_values("mean", ascending=is_minimised(metric), kind="stable").set_index("method")
     if ranked.empty:
         return f"No run has a {metric_name(metric)}."
@@ -94,7 +95,12 @@ def _answer_in_cell(rows: pd.DataFrame, metric: str, baseline: str) -> str:
     # Methods are tested against the baseline only, so a baseline that wins is measured against the runner-up.
     rival = baseline if winner != baseline and baseline in ranked.index else ranked.index[1]
     text = f"{winner} has the best {metric_name(metric)}: {score}, against {score_text(ranked.loc[rival, 'mean'])} for "
-    text += f"{rival}. " + _significance(ranked.loc[rival if winner == baseline else winner, "p_holm"])
+    p_value = ranked.loc[rival if winner == baseline else winner, "p_holm"]
+    by_seed = runs.pivot(index="seed", columns="method", values=metric)
+    if p_value < LEVEL and ranks_better(by_seed[rival], by_seed[winner], metric):
+        text += f"{rival}. Seed by seed, though, {rival} is significantly better (p = {columns.p_text(p_value)})."
+    else:
+        text += f"{rival}. {_significance(p_value)}"
     if rival != ranked.index[1]:
         text += f" Its lead over {ranked.index[1]}, at {score_text(ranked['mean'].iloc[1])}, is not tested."
     return text

@@ -19,8 +19,8 @@ from fedray.storage.state import Record
 _NOTHING_SPENT = {"round": 0, "sim_seconds": 0, "bytes_up": 0, "bytes_down": 0}
 
 
-def write_report(folder: RunFolder, failure: str | None = None) -> Path:
-    """Draw a run's `report.html`. For a run that did not finish, it shows what there is, and `failure` says why."""
+def write_report(folder: RunFolder) -> Path:
+    """Draw a run's `report.html`. For a run that did not finish, it shows what there is."""
     about = folder.read("model.json")
     classes = about["classes"]
     config = trees.flatten(yaml_files.read(folder.config))
@@ -36,14 +36,14 @@ def write_report(folder: RunFolder, failure: str | None = None) -> Path:
         page.say(verdicts.learning(result, len(classes), about["multi_label"]))
         _tell_what_went_wrong(page, result, details, best_is_saved=(folder.path / "best.safetensors").exists())
     else:
-        page.warn(_unfinished(history, failure or _recorded_failure(folder)))
+        page.warn(_unfinished(history, folder.why_it_failed()))
     if result.get("stopped_by") == "patience":
         page.say(f"The run ended early, since it had gained nothing after round {result['best_round']}.")
     tell_who_is_heard(page, clients)
 
     score_figures.add_curves(page, history, result)
     if details:
-        score_figures.add_test_results(page, details, classes)
+        score_figures.add_test_results(page, details, classes, clients.names)
     client_figures.add_heat_map(page, clients, classes)
     if clients.events:
         client_figures.add_timeline(page, clients, totals["sim_seconds"])
@@ -104,11 +104,6 @@ def _tell_what_went_wrong(
         page.warn(
             f"The last model finds no test image of {'class' if len(missed) == 1 else 'classes'} {listing(missed)}."
         )
-
-
-def _recorded_failure(folder: RunFolder) -> str | None:
-    path = folder.path / verdicts.FAILURE_FILE
-    return path.read_text(encoding="utf-8") if path.exists() else None
 
 
 def _unfinished(history: Sequence[Record], failure: str | None) -> str:

@@ -12,6 +12,7 @@ from fedray.reports.wording import metric_name, score_text
 from fedray.storage.state import Record
 
 CLASSES_SHOWN = 20
+BARS_SHOWN = 20
 _COUNTS_WRITTEN = 12
 """The cells of a confusion matrix show their counts for up to this many classes."""
 _POINTS_MARKED = 12
@@ -57,14 +58,21 @@ def _draw_lines(ax: Any, history: Sequence[Record], cost: str, labels: Mapping[s
     label_cost_axis(ax, cost)
 
 
-def add_test_results(page: Page, details: Mapping[str, Any], classes: Sequence[str]) -> None:
+def add_test_results(
+    page: Page, details: Mapping[str, Any], classes: Sequence[str], site_names: Sequence[str] | None
+) -> None:
     """Draw what `details.json` holds. It has no ROC curves or confusion matrix if the classes are very many."""
     recalls = {name: value for name, value in details["test_recall"].items() if value is not None}
-    height = max(2.4, 0.9 + 0.2 * min(len(recalls), CLASSES_SHOWN))
+    bars = max(len(recalls), len(site_names or ()))
+    height = max(2.4, 0.9 + 0.2 * min(bars, BARS_SHOWN))
     caption = "A client's accuracy is the test recall of each class, weighted by that client's own mix of classes."
     with page.figure("recall", "Test results by class and client", caption, columns=2, height=height) as axes:
-        _draw_recalls(axes[0], recalls)
-        _draw_client_accuracies(axes[1], details["client_accuracy"])
+        _draw_shares(axes[0], recalls, "Recall", "classes")
+        if site_names:
+            by_site = {name: value for name, value in zip(site_names, details["client_accuracy"]) if value is not None}
+            _draw_shares(axes[1], by_site, "Accuracy on the site's mix of classes", "sites")
+        else:
+            _draw_client_accuracies(axes[1], details["client_accuracy"])
 
     confusion = details.get("confusion")
     curves = details.get("roc")
@@ -87,13 +95,13 @@ def _count_or_score(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else score_text(value)
 
 
-def _draw_recalls(ax: Any, recalls: Mapping[str, float]) -> None:
-    names = list(recalls)
-    title = "Recall"
-    if len(names) > CLASSES_SHOWN:
-        names = sorted(names, key=lambda name: recalls[name])[:CLASSES_SHOWN]
-        title = f"Recall of the {CLASSES_SHOWN} worst classes"
-    bars = ax.barh(range(len(names)), [recalls[name] for name in names], tick_label=[short(name) for name in names])
+def _draw_shares(ax: Any, shares: Mapping[str, float], title: str, things: str) -> None:
+    """Draw a bar with its value for each name, or for the worst ones if they are many."""
+    names = list(shares)
+    if len(names) > BARS_SHOWN:
+        names = sorted(names, key=lambda name: shares[name])[:BARS_SHOWN]
+        title += f": the {BARS_SHOWN} worst {things}"
+    bars = ax.barh(range(len(names)), [shares[name] for name in names], tick_label=[short(name) for name in names])
     ax.bar_label(bars, fmt="{:.1%}", padding=3)
     ax.set(title=title, xlim=(0, 1.15), xticks=[])
     ax.spines["bottom"].set_visible(False)

@@ -33,18 +33,28 @@ def interval(values: np.ndarray, metric: str) -> tuple[Any, Any]:
 
 def wilcoxon(method: pd.Series, baseline: pd.Series) -> float:
     """Return the p-value of the two-sided signed-rank test, over the seeds that both have."""
-    pairs = pd.concat([method, baseline], axis=1).dropna().to_numpy(float)
-    if not len(pairs):
+    ranks = _signed_dense_ranks(method, baseline)
+    if not len(ranks):
         return np.nan
-    ranks = _signed_dense_ranks(pairs[:, 0] - pairs[:, 1], _ROUNDING * np.abs(pairs).max(axis=1))
     if not ranks.any():
         return 1.0
     with warnings.catch_warnings(action="ignore"):
         return float(stats.wilcoxon(ranks).pvalue)
 
 
-def _signed_dense_ranks(differences: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
-    """Replace differences by whole numbers in the same order, so that 0.3 − 0.2 ties with 0.2 − 0.1."""
+def ranks_better(method: pd.Series, rival: pd.Series, metric: str) -> bool:
+    """Say whether the signed-rank test leans towards `method`. One wild seed can turn the means the other way."""
+    ranks = _signed_dense_ranks(method, rival)
+    ranks = ranks[ranks != 0]
+    balance = np.sign(ranks) @ stats.rankdata(np.abs(ranks))
+    return bool(balance < 0 if is_minimised(metric) else balance > 0)
+
+
+def _signed_dense_ranks(first: pd.Series, second: pd.Series) -> np.ndarray:
+    """Replace the seeds' differences by whole numbers in the same order, so that 0.3 − 0.2 ties with 0.2 − 0.1."""
+    pairs = pd.concat([first, second], axis=1).dropna().to_numpy(float)
+    differences = pairs[:, 0] - pairs[:, 1]
+    tolerances = _ROUNDING * np.abs(pairs).max(axis=1)
     order = np.argsort(np.abs(differences))
     is_larger = np.diff(np.abs(differences[order]), prepend=0) > tolerances[order]
     ranks = np.empty(len(differences))

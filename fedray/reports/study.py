@@ -66,13 +66,22 @@ def answer(findings: StudyFindings) -> list[str]:
     winner = findings.winner
     settings = listing([f"{key} = {value_text(value)}" for key, value in winner.params.items()])
     scores = [f"{metric_name(name)} {value_text(value)}" for name, value in zip(findings.objectives, winner.values)]
-    scores.append(f"test accuracy {score_text(findings.result['test_accuracy'])}")
+    scores += [f"{name} {text}" for name, text in _test_scores(findings).items()]
     texts = [f"Trial {winner.number} wins, with {settings or 'the base settings'}. It reaches {listing(scores)}."]
+    equals = [trial for trial in findings.trials[TrialState.COMPLETE] if trial.values == winner.values]
+    if tied := [str(trial.number) for trial in equals if trial.number != winner.number]:
+        texts[0] += f" It ties with {'trial' if len(tied) == 1 else 'trials'} {listing(tied)}, and wins as the first."
     if len(findings.objectives) > 1:
         front = counted(len(findings.study.best_trials), "trial")
         texts[0] += f" The Pareto front has {front}, and this is its best in {metric_name(findings.objectives[0])}."
     texts += [_which_key_matters(findings, objective) for objective in findings.objectives]
     return texts
+
+
+def _test_scores(findings: StudyFindings) -> dict[str, str]:
+    """Give the winner's test accuracy, and the test score for each objective that was measured on validation."""
+    keys = [name.replace("val_", "test_") for name in findings.objectives if name.startswith("val_")]
+    return {metric_name(key): score_text(findings.result[key]) for key in [*keys, "test_accuracy"]}
 
 
 def _which_key_matters(findings: StudyFindings, objective: str) -> str:
@@ -99,7 +108,7 @@ def write_study(folder: Path, findings: StudyFindings) -> None:
     headlines = {"winner": f"trial {findings.winner.number}"}
     for name, value in zip(findings.objectives, findings.winner.values):
         headlines[metric_name(name)] = value_text(value)
-    headlines["test accuracy"] = score_text(findings.result["test_accuracy"])
+    headlines |= _test_scores(findings)
     for state, trials in findings.trials.items():
         if trials:
             headlines[f"{_STATE_NAMES[state]} trials"] = f"{len(trials):,}"
@@ -116,8 +125,10 @@ def write_study(folder: Path, findings: StudyFindings) -> None:
     if len(findings.objectives) > 1:
         _add_pareto_front(page, findings)
     ranked = findings.table.sort_values(findings.objectives[0], ascending=not findings.maximises, kind="stable")
-    rows = ranked.head(_TRIALS_LISTED).astype(object).map(value_text).to_numpy().tolist()
-    page.table("Trials, best first", list(ranked.columns), rows)
+    shown = ranked.head(_TRIALS_LISTED).dropna(axis="columns", how="all")
+    rows = shown.astype(object).map(value_text).to_numpy().tolist()
+    caption = f"trials.csv has all {len(ranked):,}." if len(shown) < len(ranked) else ""
+    page.table("Trials, best first", list(shown.columns), rows, caption)
     page.write()
 
 
@@ -132,7 +143,8 @@ def _add_history(page: Page, findings: StudyFindings) -> None:
             points = [(trial.number, trial.intermediate_values[trial.last_step or 0]) for trial in pruned]
             ax.plot(*zip(*points), "x", color=GREY, label="pruned, at its last value")
         best = values.cummax() if findings.maximises else values.cummin()
-        ax.step(numbers, best, where="post", color=RED, label="best so far")
+        last_number = findings.table["number"].max()
+        ax.step([*numbers, last_number], [*best, best.iloc[-1]], where="post", color=RED, label="best so far")
         ax.set(xlabel="trial", ylabel=metric_label(findings.objectives[0]))
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.figure.legend(loc="outside upper right", ncols=3)

@@ -5,8 +5,6 @@ from typing import Any
 
 from fedray.reports.wording import counted, listing, metric_name, score_text
 
-FAILURE_FILE = "failure.txt"
-"""In a run folder, this file says why training failed."""
 FAR_BELOW = 0.05
 """The last model is far below the best when it trails it by this much in accuracy, balanced accuracy or AUC."""
 SCORES = ("accuracy", "balanced_accuracy", "auc")
@@ -14,6 +12,8 @@ _CLEAR_GAIN = 0.05
 _RANKS_AT_ALL = 0.6
 _RANKS_WELL = 0.7
 """A model's AUC must reach the first of these for it to have learnt, and the second to make up for its accuracy."""
+_WELL_BALANCED = 0.65
+"""No constant has a balanced accuracy above a half."""
 
 Result = Mapping[str, Any]
 
@@ -50,7 +50,10 @@ def no_better_than_constant(result: Result) -> str | None:
         f"The last model is {degree} better than a constant: its {metric_name(f'{split}_accuracy')} is "
         f"{accuracy:.3f}, and always answering the commonest class gets {constant:.3f}."
     )
-    if _ranks_well(result):
+    if _finds_rare_classes(result):
+        balanced = result[f"{split}_balanced_accuracy"]
+        text += f" Its balanced accuracy is {balanced:.3f}, though, so it does find the rarer classes."
+    elif _ranks_well(result):
         text += f" Its AUC is {result[f'{split}_auc']:.3f}, so its probabilities do tell the classes apart."
     return text
 
@@ -80,6 +83,8 @@ def _opening(result: Result, split: str, chance: float) -> str:
         return "The model learnt, and then lost ground." if far_below_best(result) else "The model learnt."
     if is_useful("best_test") and far_below_best(result):
         return "The model learnt, and then collapsed."
+    if _finds_rare_classes(result):
+        return "The model learnt to tell the classes apart, but its accuracy is no better than a constant's."
     if _ranks_well(result):
         return "The model learnt to rank the classes, but its answers are no better than a constant."
     return "The model did not learn."
@@ -102,6 +107,11 @@ def _baselines(result: Result, split: str, chance: float) -> dict[str, str]:
 def _beats(score: float, baseline: float) -> bool:
     """A gain counts once it is a twentieth of the baseline, or of the room above it if that is less."""
     return score - baseline > _CLEAR_GAIN * min(baseline, 1 - baseline)
+
+
+def _finds_rare_classes(result: Result) -> bool:
+    """Where one class is far the commonest, a useful model can have a lower accuracy than a constant."""
+    return (result.get(f"{measured_split(result)}_balanced_accuracy") or 0) >= _WELL_BALANCED
 
 
 def _ranks_well(result: Result) -> bool:

@@ -101,9 +101,9 @@ def _budget(configs: Sequence[Mapping[str, Any]]) -> str:
 
 def listing(names: Sequence[str], conjunction: str = "and") -> str:
     """Join names as a sentence would. A long list ends with a count of the rest."""
-    shown = list(names[:NAMES_LISTED])
-    if len(names) > NAMES_LISTED:
-        shown.append(f"{len(names) - NAMES_LISTED:,} more")
+    shown = list(names)
+    if len(names) > NAMES_LISTED + 1:
+        shown[NAMES_LISTED:] = [f"{len(names) - NAMES_LISTED:,} more"]
     if len(shown) < 2:
         return "".join(shown)
     return f"{', '.join(shown[:-1])} {conjunction} {shown[-1]}"

@@ -123,7 +123,12 @@ def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -
 
 
 def _follow(
-    settings: Settings, backend: Backend, progress: Progress, display: Display, on_round: OnRound | None, name: str | None
+    settings: Settings,
+    backend: Backend,
+    progress: Progress,
+    display: Display,
+    on_round: OnRound | None,
+    name: str | None,
 ) -> bool:
     """Play the rounds, and say whether the callback stopped the run early."""
     whose = f"{name}: " if name else ""  # The runs of a study or a comparison share one terminal.

@@ -74,6 +74,14 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def failure(self) -> Path:
+        """This file says why training failed, if another try would fail in the same way."""
+        return self.path / "failure.txt"
+
+    def why_it_failed(self) -> str | None:
+        return self.failure.read_text(encoding="utf-8") if self.failure.exists() else None
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint"
 

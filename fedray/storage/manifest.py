@@ -73,6 +73,7 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
     files.write(folder.path / _MANIFEST, json.dumps(manifest))
     write_config(folder, settings)
     folder.result.unlink(missing_ok=True)
+    folder.failure.unlink(missing_ok=True)
 
 
 def first_format(folder: RunFolder) -> int:

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from fedray.base import files, places
 from fedray.base.errors import InputError
-from fedray.base.parts import Section
+from fedray.base.parts import BadKey, Section
 from fedray.runs.placing import placed, saved_settings
 from fedray.settings import loading, trees
 from fedray.settings.schema import Settings
@@ -35,6 +35,8 @@ class CampaignFile(Section):
     output: str = Field(description="The folder for everything. Default: `runs/` and the file's own name.")
     base: dict[str, Any] = Field({}, description="The settings that all runs start from.")
     parallel: PositiveInt | None = Field(None, description="Runs at once. Default: one for each actor, up to 16.")
+    if TYPE_CHECKING:
+        seeds: list[int]  # Each kind of file describes this key in its own words.
 
     @classmethod
     def load(cls, source: loading.SettingsSource, overrides: Mapping[str, Any] | None) -> Self:
@@ -64,7 +66,11 @@ class CampaignFile(Section):
     @property
     def varied(self) -> list[str]:
         """These keys differ from run to run."""
-        return []
+        return ["seed"] if self.seeds else []
+
+    @property
+    def all_seeds(self) -> list[int]:
+        return self.seeds or [self.base.get("seed", 0)]
 
     @classmethod
     def anchored(cls, tree: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -96,6 +102,11 @@ def anchored_values(key: str, values: Any, folder: Path) -> tuple[str, Any]:
         return key, values
     key = trees.expand_shorthand(key) if all(isinstance(value, str) for value in values) else key
     return key, [trees.anchor(key, value, folder) for value in values]
+
+
+def check_distinct(key: str, values: list[Any]) -> None:
+    if len(set(map(repr, values))) < len(values):
+        raise BadKey(key, "a value is listed twice. Keep one.")
 
 
 def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
@@ -170,8 +181,11 @@ class Campaign:
         return earlier | identity
 
     @contextlib.contextmanager
-    def opened(self, identity: dict[str, dict[str, Any]], params: dict[str, Any]) -> Iterator[None]:
-        """Hold the output folder, and keep its parent run in MLflow in the right state."""
+    def opened(self, identity: dict[str, dict[str, Any]], params: dict[str, Any]) -> Iterator[list[str]]:
+        """Hold the output folder, and keep its parent run in MLflow in the right state.
+
+        It yields a list for the sentences of the answer, with which the parent's description then opens.
+        """
         from fedray.base.terminal import console
         from fedray.storage.folder import FORMAT, claimed
         from fedray.tracking.entries import parent_entry
@@ -185,16 +199,17 @@ class Campaign:
                 self.output / IDENTITY, {"format": FORMAT, "groups": groups, "defaults": self.file.defaults}
             )
             post(entry)
+            answer: list[str] = []
             try:
-                yield
+                yield answer
             except KeyboardInterrupt:
                 post(replace(entry, status="KILLED"))
                 console(stderr=True).print("Stopped. Run the same command again to finish what is missing.")
                 raise
-            except BaseException:
-                post(replace(entry, status="FAILED"))
+            except BaseException as error:
+                post(replace(entry, status="FAILED", error=str(error)))
                 raise
-            post(replace(entry, status="FINISHED"))
+            post(replace(entry, status="FINISHED", summary=" ".join([*answer, entry.summary])))
             self.session.mirror.flush()
 
     def run(

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedray.base import files
-from fedray.base.errors import InputError, RunError, TrainingFailed
+from fedray.base.errors import InputError, RunError
 from fedray.base.terminal import console, progress_bar, show_table, warn
-from fedray.reports.verdicts import FAILURE_FILE
 from fedray.reports.wording import metric_name, score_text
 from fedray.settings import loading
 from fedray.studies.campaign import Campaign
@@ -55,7 +53,7 @@ def compare(
     """
     file = ComparisonFile.load(plan, overrides)
     planned = file.planned_runs()
-    from fedray.reports.comparison import too_few_seeds
+    from fedray.reports.comparison import answer, too_few_seeds
     from fedray.runs.session import shared_session
     from fedray.studies.comparison_results import conclude
 
@@ -74,7 +72,7 @@ def compare(
 
         params = {"methods": list(file.methods), "seeds": file.seeds}
         params |= {f"grid.{key}": values for key, values in file.grid.items()}
-        with campaign.opened(identity, params):
+        with campaign.opened(identity, params) as description:
             for run in planned:
                 if run.status:
                     campaign.settle(run.path, run.role(campaign.output), run.status)
@@ -83,6 +81,7 @@ def compare(
             errors = _run_all(campaign, todo, len(planned), file.metric, quiet) if todo else {}
             session.mirror.flush()
             findings = conclude(file, planned, errors)
+            description += answer(findings)
     if not quiet:
         _show(findings)
     return Comparison(findings.folder, findings.runs, findings.summary)
@@ -99,7 +98,7 @@ def _identity(file: ComparisonFile, campaign: Campaign) -> dict[str, dict[str, A
 
 
 def _run_all(campaign: Campaign, todo: list[PlannedRun], total: int, metric: str, quiet: bool) -> dict[Path, str]:
-    """Return why each failed run failed. A failure that another try would repeat is also written into its folder."""
+    """Return why each failed run failed."""
     errors: dict[Path, str] = {}
     queue = deque(todo)
     numbers = itertools.count(total - len(todo) + 1)
@@ -108,8 +107,6 @@ def _run_all(campaign: Campaign, todo: list[PlannedRun], total: int, metric: str
         try:
             result = campaign.run(run.settings, run.role(campaign.output), backend).read("result.json")
         except RunError as error:
-            if isinstance(error, TrainingFailed):
-                files.write(run.path / FAILURE_FILE, str(error))
             errors[run.path] = str(error).splitlines()[-1]
             return f"FAILED. {error}"
         return f"{metric_name(metric)} {score_text(result[metric])}"

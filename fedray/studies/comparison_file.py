@@ -16,10 +16,9 @@ from pydantic import Field, PositiveFloat, model_validator
 from fedray.base import files
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Share
-from fedray.reports.verdicts import FAILURE_FILE
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
-from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, overlap
+from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, check_distinct, overlap
 from fedray.tasks import metrics
 
 if TYPE_CHECKING:
@@ -63,10 +62,9 @@ class ComparisonFile(CampaignFile):
 
     @model_validator(mode="after")
     def _makes_distinct_runs(self) -> Self:
-        lists = {"seeds": self.seeds, **{f"grid.{key}": values for key, values in self.grid.items()}}
-        for key, values in lists.items():
-            if len(set(map(repr, values))) < len(values):
-                raise BadKey(key, "a value is listed twice. Keep one.")
+        check_distinct("seeds", self.seeds)
+        for key, values in self.grid.items():
+            check_distinct(f"grid.{key}", values)
         if math.prod(map(len, self.grid.values())) * len(self.methods) * len(self.all_seeds) > MAX_RUNS:
             raise BadKey("grid", f"the plan is past the limit of {MAX_RUNS:,} runs.")
         for name, own in self.methods.items():
@@ -79,11 +77,7 @@ class ComparisonFile(CampaignFile):
 
     @property
     def varied(self) -> list[str]:
-        return [*self.grid, "seed"] if self.seeds else list(self.grid)
-
-    @property
-    def all_seeds(self) -> list[int]:
-        return self.seeds or [self.base.get("seed", 0)]
+        return [*self.grid, *super().varied]
 
     @property
     def curve_metric(self) -> str:
@@ -169,9 +163,12 @@ class PlannedRun:
     @property
     def status(self) -> Status | None:
         """This is the run's end state as MLflow names it, or None while it is still to do."""
-        if (self.path / "result.json").exists():
+        from fedray.storage.folder import RunFolder
+
+        folder = RunFolder(self.path)
+        if folder.result.exists():
             return "FINISHED"
-        if (self.path / FAILURE_FILE).exists():
+        if folder.failure.exists():
             return "FAILED"
         return None
 

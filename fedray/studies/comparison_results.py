@@ -12,7 +12,6 @@ from fedray.reports.comparison import write_comparison
 from fedray.reports.findings import Findings, cells
 from fedray.reports.statistics import is_minimised, summarise
 from fedray.reports.tables import as_csv
-from fedray.reports.verdicts import FAILURE_FILE
 from fedray.reports.wording import conditions
 from fedray.settings import trees, yaml_files
 from fedray.storage.folder import RunFolder
@@ -84,7 +83,7 @@ def _row(run: PlannedRun, output: Path, errors: Mapping[Path, str]) -> dict[str,
     row = {"method": run.method, "seed": run.settings.seed, **cell, "folder": str(run.path.relative_to(output))}
     if run.status == "FINISHED":
         return {**RunFolder(run.path).read("result.json"), **row, "status": "finished"}
-    error = errors.get(run.path) or (run.path / FAILURE_FILE).read_text(encoding="utf-8")
+    error = errors.get(run.path) or RunFolder(run.path).why_it_failed()
     return {**row, "status": "failed", "error": error}
 
 

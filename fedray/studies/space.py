@@ -14,7 +14,7 @@ from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Section
 from fedray.settings import trees
 from fedray.settings.schema import Settings, choices, sections
-from fedray.studies.campaign import CampaignFile, anchored_values
+from fedray.studies.campaign import CampaignFile, anchored_values, check_distinct
 
 MAXIMISED = ("val_accuracy", "val_balanced_accuracy", "val_auc")
 MINIMISED = ("val_loss", "bytes_up", "bytes_down", "sim_seconds", "rounds")
@@ -83,20 +83,15 @@ class StudyFile(CampaignFile):
                 )
             if name not in MAXIMISED + MINIMISED:
                 raise BadKey("objectives", f"unknown objective {name}. {suggest(name, MAXIMISED + MINIMISED)}")
-        for key, values in (("objectives", self.objectives), ("seeds", self.seeds)):
-            if len(set(values)) < len(values):
-                raise BadKey(key, "a value is listed twice. Keep one.")
+        check_distinct("objectives", self.objectives)
+        check_distinct("seeds", self.seeds)
         if fixed := [key for key in self.space if key.partition(".")[0] in ("seed", "output", "tracking")]:
             raise BadKey(f"space.{fixed[0]}", "this key cannot be searched. Remove it; seeds averages over several.")
         return self
 
     @property
     def varied(self) -> list[str]:
-        return [*self.space, "seed"] if self.seeds else list(self.space)
-
-    @property
-    def all_seeds(self) -> list[int]:
-        return self.seeds or [self.base.get("seed", 0)]
+        return [*self.space, *super().varied]
 
     @property
     def prunes(self) -> bool:

@@ -13,6 +13,7 @@ from fedray.base.errors import InputError, RunError
 from fedray.base.terminal import console, show_pairs, warn
 from fedray.reports import verdicts
 from fedray.reports.wording import conditions, counted
+from fedray.runs.results import Run
 from fedray.settings import loading, trees, yaml_files
 from fedray.studies.campaign import Campaign
 from fedray.studies.comparison_file import SEARCHED_MARK
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fedray.reports.study import StudyFindings
-    from fedray.runs.results import Run
     from fedray.studies.search import Search
 
 
@@ -54,6 +54,7 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
     corners = [file.settings("", corner, {"seed": seed}) for corner in file.corners() for seed in file.all_seeds]
     if any(settings.evaluate.test for settings in corners):
         raise InputError("base.evaluate.test: only a study's winner is measured on the test split. Remove the key.")
+    from fedray.reports.study import answer
     from fedray.runs.session import shared_session
     from fedray.storage import manifest
     from fedray.studies.search import Search, quiet_optuna
@@ -73,16 +74,21 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
             raise refusals[0]
 
         params = {**{f"space.{key}": spec for key, spec in space.items()}, "objectives": file.objectives}
-        with campaign.opened(identity, params):
+        with campaign.opened(identity, params) as description:
             search = Search(file, campaign, quiet)
             search.run_trials()
-            return _conclude(search)
+            findings = _conclude(search)
+            description += answer(findings)
+    if not quiet:
+        _show(findings, campaign.output)
+    winner = Run(_winner_folder(search, findings.winner))
+    return Tuning(campaign.output, search.study, findings.table, findings.winner.params, winner)
 
 
-def _conclude(search: Search) -> Tuning:
+def _conclude(search: Search) -> StudyFindings:
+    """Measure the winner on the test split, and write every table, figure and page."""
     from fedray.reports.study import StudyFindings, write_study
     from fedray.reports.tables import as_csv
-    from fedray.runs.results import Run
 
     output = search.campaign.output
     front = search.study.best_trials
@@ -96,13 +102,10 @@ def _conclude(search: Search) -> Tuning:
     path = _test_winner(search, best)
     _write_best_settings(search, best, path)
     search.campaign.session.mirror.flush()
-    winner = Run(path)
-    findings = StudyFindings(search.study, table, best, winner, _conditions(search))
+    findings = StudyFindings(search.study, table, best, Run(path), _conditions(search))
     write_headlines(output, _headlines(findings))
     write_study(output, findings)
-    if not search.quiet:
-        _show(findings, output)
-    return Tuning(output, search.study, table, best.params, winner)
+    return findings
 
 
 def _trials_table(search: Search, front: list[optuna.trial.FrozenTrial]) -> pd.DataFrame:
@@ -123,12 +126,16 @@ def _trials_table(search: Search, front: list[optuna.trial.FrozenTrial]) -> pd.D
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*columns, "error"])))
 
 
+def _winner_folder(search: Search, best: optuna.trial.FrozenTrial) -> Path:
+    return search.campaign.output / f"winner-{best.number}"
+
+
 def _test_winner(search: Search, best: optuna.trial.FrozenTrial) -> Path:
     """Copy the winning trial's folder, and finish the copy as a full run. Nothing is trained again."""
     from fedray.runs.driver import Role
 
     campaign = search.campaign
-    path = campaign.output / f"winner-{best.number}"
+    path = _winner_folder(search, best)
     role = Role(f"winner: trial {best.number}", campaign.output, {"trial": best.number})
     if (path / "report.html").exists() and (path / "result.json").exists():
         campaign.settle(path, role, "FINISHED")

@@ -17,7 +17,8 @@ def describe(entry: Entry, result: Mapping[str, Any] | None) -> str:
 
 def _outcome(entry: Entry, result: Mapping[str, Any] | None) -> str:
     if entry.status == "FAILED":
-        return f"It failed: {entry.error}" if entry.error else "It failed."
+        cause = (entry.error or "").strip().rpartition("\n")[2]  # A traceback ends with its cause.
+        return f"It failed: {cause}" if cause else "It failed."
     if entry.status == "KILLED":
         return "It was stopped, and can be continued."
     if result is None:

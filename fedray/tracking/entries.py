@@ -8,6 +8,7 @@ from fedray.settings import trees
 from fedray.settings.schema import Settings
 from fedray.settings.sections import Tracking
 from fedray.storage import manifest
+from fedray.storage.folder import RunFolder
 from fedray.tracking.link import Link
 from fedray.tracking.mirror import Entry, Status
 
@@ -30,6 +31,7 @@ def run_entry(
         params={**flat, **(params or {})},
         summary=_summary(flat),
         parent=str(parent) if parent else None,
+        error=RunFolder(output).why_it_failed(),
         log_model=parent is None if tracking.model is None else tracking.model,
     )
 
@@ -42,11 +44,12 @@ def parent_entry(folder: Path, tracking: Tracking, kind: str, params: Mapping[st
 
 
 def end_status(folder: Path) -> Status:
-    """Return how a run that is not live has ended. Only its link can tell that it failed or was pruned."""
+    """Return how a run that is not live has ended. Only its link can tell that it crashed or was pruned."""
     linked = Link.read(folder).status
-    if (folder / "result.json").exists():
+    run = RunFolder(folder)
+    if run.result.exists():
         return "PRUNED" if linked == "PRUNED" else "FINISHED"
-    return "FAILED" if linked == "FAILED" else "KILLED"
+    return "FAILED" if linked == "FAILED" or run.failure.exists() else "KILLED"
 
 
 def is_settled(folder: Path, status: Status) -> bool:
@@ -74,5 +77,7 @@ def _in_words(value: Any) -> str:
 
 
 def _short(value: Any) -> str:
-    """Leave the folders out of a path."""
+    """Leave the folders out of a path, and most digits out of a number that was drawn at random."""
+    if isinstance(value, float):
+        return f"{value:g}"
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(value)

@@ -102,9 +102,10 @@ def _columns(runs: list["Run"]) -> list[str]:
         for key, value in run.data.params.items():
             if not key.startswith(("output", "tracking.", "runtime.", "data.root", "trial")):
                 values[key].add(value)
-    differing = sorted(key for key in values if len(values[key]) > 1)[:_MAX_PARAM_COLUMNS]
+    differing = [key for key in sorted(values) if len(values[key]) > 1]
+    differing.sort(key=lambda key: not key.endswith((".kind", ".name")))  # Choices say more than their numbers.
     return [
         "attributes.`Description`",
         *(f"metrics.`{key}`" for key in _METRIC_COLUMNS),
-        *(f"params.`{key}`" for key in differing),
+        *(f"params.`{key}`" for key in differing[:_MAX_PARAM_COLUMNS]),
     ]

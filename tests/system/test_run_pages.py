@@ -36,7 +36,12 @@ def test_sites_and_korean_classes_are_named_in_every_figure():
     diagonal = [str(row[place]) for place, row in enumerate(details["confusion"])]
     assert {*classes, *diagonal, "false positive rate"} <= set(figures["Test confusion matrix and ROC curves"])
     assert {"loss", "AUC"} <= set(figures["Loss and AUC"])
-    for heading in ("Who holds what", "Timeline", "Participation, weight and staleness"):
+    for heading in (
+        "Test results by class and client",
+        "Who holds what",
+        "Timeline",
+        "Participation, weight and staleness",
+    ):
         assert set(sites) <= set(figures[heading])
 
 
@@ -56,8 +61,8 @@ def test_a_model_that_does_not_learn_is_called_that():
 
 
 def test_a_failed_run_has_a_page_that_says_so():
-    with pytest.raises(fedray.RunError) as caught:
+    with pytest.raises(fedray.RunError):
         train({**REPORTED, "local.lr": 1e12})
-    write_report(RunFolder(Path("run")), str(caught.value))
-    assert answer_of(PAGE).startswith("The run failed after")
-    assert "Lower local.lr" in answer_of(PAGE)
+    answer = answer_of(PAGE)
+    assert answer.startswith("The run failed after") and "Lower local.lr" in answer
+    assert answer_of(write_report(RunFolder(Path("run")))) == answer

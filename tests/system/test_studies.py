@@ -73,9 +73,13 @@ def test_costs_and_curves_follow_the_metric_and_name_their_cell():
 
 
 def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
-    plan = {"methods": {"FedAvg": {}, "Wild": {"local.lr": 1e12, "model": "mlp"}}, "seeds": [0, 1]}
+    plan = {
+        "methods": {"FedAvg": {}, "Wild": {"local.lr": 1e12, "model": "mlp", "clients_per_round": 3}},
+        "seeds": [0, 1],
+    }
     result = compare(**plan)
-    assert "No difference can be significant" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "No difference can be significant" in warnings and "Wild, seed 1: Round " in warnings
     assert result.failed == 2 and "0 (2 failed)" in Path("out/summary.md").read_text()
     stamps = {path: path.stat().st_mtime_ns for path in Path("out/runs").rglob("history.jsonl")}
     assert compare(**{**plan, "seeds": [0, 1, 2]}).failed == 3
@@ -143,6 +147,7 @@ def test_a_study_of_twelve_trials_names_the_one_key_that_matters():
     answer = answer_of("out/report.html")
     assert "local.lr matters most for validation loss" in answer
     assert f"This rests on 12 trials ({states['COMPLETE']} complete and {states['PRUNED']} pruned)." in answer
+    assert f"test loss {result.winner['test_loss']:.3f}" in answer
     assert "Data: digits." in answer and "Budget: 10 rounds. Search: 12 trials" in answer
     headlines = json.loads(Path("out/headlines.json").read_text())
     assert headlines["val_loss"] == result.study.best_value
@@ -177,7 +182,7 @@ def test_a_trial_that_runs_out_of_patience_is_complete():
     result = tune(base, space={"local.lr": {"low": 1e-9, "high": 1e-8}}, trials=2)
     assert result.trials["state"].tolist() == ["COMPLETE", "COMPLETE"]
     assert result.winner["rounds"] == 3
-    assert "too few trials" in answer_of("out/report.html")
+    assert "It ties with trial 1" in answer_of("out/report.html") and "too few trials" in answer_of("out/report.html")
 
 
 def test_kinds_can_be_searched_seeds_averaged_and_a_diverging_trial_fails_alone():

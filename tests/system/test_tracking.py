@@ -16,7 +16,6 @@ import mlflow
 import numpy as np
 import pytest
 from helpers import (
-    FEDRAY,
     MODELS,
     QUICK,
     ROOT,
@@ -29,7 +28,6 @@ from helpers import (
     train,
     wait_for,
 )
-from playwright.sync_api import sync_playwright
 
 import fedray
 from fedray.runs.session import shared_session
@@ -239,7 +237,10 @@ def test_pruned_trials_do_not_look_like_crashes(local):
     assert pruned and pruned == {name for name, run in runs.items() if run.data.tags["fedray.state"] == "pruned"}
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     assert all("It was pruned after round" in runs[name].data.tags["mlflow.note.content"] for name in pruned)
-    assert "local.lr" in runs["study"].data.tags["mlflow.note.content"]
+    parent = runs["study"].data
+    assert parent.tags["mlflow.note.content"].startswith(
+        f"Trial {parent.metrics['winner_trial']:.0f} wins, with local.lr"
+    )
 
     # A trial that is deleted stays so, even when its study has to give it its end state again.
     deleted = runs[min(pruned)]
@@ -442,31 +443,3 @@ def test_a_run_that_is_logged_later_keeps_its_own_time(local):
     [logged] = local.search_runs(["1"])
     assert logged.info.start_time == pytest.approx(1e12 - 1000 * run.history["wall_seconds"].iloc[-1], abs=1)
     assert logged.info.end_time - logged.info.start_time == pytest.approx(1000 * run["wall_seconds"], abs=5)
-
-
-def test_the_ui_opens_on_runs_that_explain_themselves(local):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    for kind in ("fedavg", "feddyn"):
-        train({**TRACKED, **NO_MODEL, "algorithm": kind, "output": f"runs/with-{kind}"})
-    port = free_port()
-    with background([*FEDRAY, "ui", "--port", port]) as ui, sync_playwright() as playwright:
-        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        page = playwright.chromium.launch(executable_path=chromium, args=[rules]).new_page()
-        page.set_viewport_size({"width": 1800, "height": 900})
-        page.set_default_timeout(60_000)
-        [address] = wait_for(lambda: re.findall(r"http://\S+", Path("background.log").read_text()))
-        page.goto(address)
-        page.get_by_text("feddyn trains mlp on digits").wait_for()
-        for column in ("test_accuracy", "algorithm.kind"):
-            page.get_by_role("columnheader", name=column).first.wait_for()
-        page.get_by_role("link", name="with-feddyn").click()
-        page.get_by_text("Its test accuracy is").wait_for()
-        assert page.get_by_text("Evaluation runs").count() == 0  # That is in the menu of the view for traces.
-
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("GET", "/", headers={"Host": "elsewhere.invalid"})
-        assert connection.getresponse().status == 403
-        ui.terminate()
-        assert ui.wait(20) == 0
-    assert len(Path("background.log").read_text().splitlines()) == 1

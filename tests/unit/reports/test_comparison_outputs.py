@@ -81,6 +81,11 @@ def test_a_large_grid_is_set_in_blocks_that_fit_a_page_and_the_lowest_loss_is_be
             "B has the best test accuracy: 0.700, against 0.500 for A. The difference is not significant (p = 1.000). "
             "Its lead over C, at 0.600, is not tested.",
         ),
+        (
+            {"A": [0.1] + [0.8] * 11, "B": [0.79] * 12},
+            "B has the best test accuracy: 0.790, against 0.742 for A. "
+            "Seed by seed, though, A is significantly better (p = 0.033).",
+        ),
         ({"A": [0.5], "B": [0.5]}, "A and B tie for the best test accuracy, 0.500."),
         ({"A": [np.nan], "B": [0.5]}, "Only B has a result: a test accuracy of 0.500."),
         ({"A": [np.nan], "B": [np.nan]}, "No run has a test accuracy."),

@@ -39,6 +39,11 @@ def test_one_more_image_than_a_constant_is_hardly_better():
     assert "hardly better than a constant" in text
 
 
+def test_a_model_that_finds_a_rare_class_is_given_credit_for_it():
+    [text] = verdicts.warnings(result((0.9, 0.88, 0.95), constant=0.95))
+    assert text.endswith("Its balanced accuracy is 0.880, though, so it does find the rarer classes.")
+
+
 def test_a_trial_is_judged_on_validation():
     [text] = verdicts.warnings({"val_accuracy": 0.5, "constant_val_accuracy": 0.5, "val_auc": 0.9})
     assert "validation accuracy is 0.500" in text
@@ -53,6 +58,7 @@ def test_a_trial_is_judged_on_validation():
         (result((0.8, 0.7, 0.8), best=(0.9, 0.9, 0.9)), 2, "The model learnt, and then lost ground."),
         (result((0.42, 0.5, 0.6), best=(0.8, 0.7, 0.8)), 2, "The model learnt, and then collapsed."),
         (result((0.73, 0.5, 0.85)), 2, "The model learnt to rank the classes, but"),
+        (result((0.9, 0.88, 0.95), constant=0.95), 2, "The model learnt to tell the classes apart, but"),
         (result((0.73, 0.5, 0.5)), 2, "The model did not learn."),
         (result((0.73, 0.5, 0.5), constant=None), 2, "The model did not learn."),
         (result((0.37, 0.54, 0.56), best=(0.73, 0.5, 0.5), constant=None), 2, "The model did not learn."),

@@ -24,7 +24,7 @@ def test_the_summary_names_what_differs_from_the_defaults():
 def test_a_description_keeps_users_text_from_becoming_markdown():
     entry = Entry("", "", "", "", summary="my_method on ![a](b) <i>\n_x_ *y*.")
     assert describe(entry, None) == r"my_method on !\[a\](b) \<i\> \_x_ \*y\*."
-    assert describe(replace(entry, summary="A.", status="FAILED", error="Why."), None) == "A. It failed: Why."
+    assert describe(replace(entry, summary="A.", status="FAILED", error="Where.\nWhy.\n"), None) == "A. It failed: Why."
 
 
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"id": 3}', '{"id": "a\' OR 1"}'])
@@ -42,6 +42,12 @@ def test_a_sync_keeps_how_a_run_ended(linked, has_result, status):
     if has_result:
         Path("result.json").touch()
     assert entries.end_status(Path()) == status
+
+
+def test_a_run_that_failed_with_tracking_off_is_synced_as_failed_and_says_why():
+    Path("failure.txt").write_text("The run diverged.")
+    entry = replace(entries.run_entry(placed(loading.load({"output": "."}))), status=entries.end_status(Path()))
+    assert describe(entry, None).endswith("It failed: The run diverged.")
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ class Predictor:
 
     def predict(self, pixels: Any, params: Any = None) -> np.ndarray:
         """Give class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
-        pixels = np.asarray(pixels)
+        pixels = arrays.as_array(pixels)
         if self._is_one_image(pixels.shape):
             pixels = pixels[None]
         return self._from_array(arrays.channels_last(pixels, "The images", self.shape))

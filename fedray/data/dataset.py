@@ -144,6 +144,7 @@ class Dataset:
                 notes.append(f"No {missing} split was given, so {len(splits[missing]):,} training images became one.")
         notes += _leaks(splits, source)
         notes += _absent_classes(source)
+        notes += _stray_classes(source)
         splits["guide"], splits["val"] = splits["val"].cut(0.5, "selection")
         if not all(map(len, splits.values())):
             raise InputError(f"{name} has too few images or patients for a test split and two halves of validation.")
@@ -244,6 +245,13 @@ def _absent_classes(source: Source) -> Iterator[str]:
         counts = split.class_counts(len(source.classes))
         if absent := [label for label, count in zip(source.classes, counts) if not count]:
             yield f"The {name} split has no image of these classes: {spelling.listed(absent)}."
+
+
+def _stray_classes(source: Source) -> Iterator[str]:
+    """Name the classes that have one training image, as a mistyped label has."""
+    counts = source.splits["train"].class_counts(len(source.classes))
+    if strays := [repr(label) for label, count in zip(source.classes, counts) if count == 1]:
+        yield f"These classes have only one training image, so check their spelling: {spelling.listed(strays)}."
 
 
 def _counted(names: tuple[str, ...] | np.ndarray, counts: np.ndarray) -> str:

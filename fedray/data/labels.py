@@ -14,10 +14,12 @@ from fedray.data.settings import Data
 MAX_CLASSES = 25_000
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-_MISSING_AMONG_NUMBERS = re.compile(r"-\d+|[-.–—]+|none|unknown|missing")
+_MISSING_AMONG_ANY = re.compile(r"-\d+|[-.–—]+")
+_MISSING_AMONG_NUMBERS = ("none", "unknown", "missing")
+_MISSING_AMONG_DIGITS = ("99", "255", "999", "9999")
 _CASE_MAY_MATTER = re.compile(r"([^\W\d_])\1?", re.IGNORECASE)
 """Letters such as `a` and `A`, and genotypes such as `Aa` and `AA`, can be different classes."""
-_NO_FINDING = ("no finding", "no findings", "none")
+_NO_FINDING = ("nofinding", "nofindings", "none")
 _CERTAIN_SEPARATOR = "|"
 _POSSIBLE_SEPARATORS = (";", ",", "+", "&", "/", " ")
 _LIST_MARKS = " []'\""
@@ -149,10 +151,7 @@ class LabelReader:
             missing = [is_missing and bool(text) for is_missing, text in zip(missing, texts)]
         forms = [spelling.plain_form(text) for text in texts]
         present = {form for form, is_missing in zip(forms, missing) if not is_missing}
-        markers = {form for form in present if _MISSING_AMONG_NUMBERS.fullmatch(form)}
-        others = present - markers
-        if len(others) < 2 or not all(_NUMBER.fullmatch(form) for form in others):
-            return missing
+        markers = _markers(present)
         return [is_missing or form in markers for is_missing, form in zip(missing, forms)]
 
     def _verbatim_advice(self, texts: list[str]) -> str:
@@ -211,7 +210,7 @@ class LabelReader:
         self.notes.append(f"Images with no label are left out: {count:,}, such as {self.where(row)}.")
 
     def _check_whole(self, values: np.ndarray) -> None:
-        if values.dtype.kind == "f" and (is_invalid := np.isinf(values) | (np.abs(values - np.rint(values)) > 0)).any():
+        if values.dtype.kind == "f" and (is_invalid := np.isinf(values) | (values > np.floor(values))).any():
             row = int(is_invalid.argmax())
             raise InputError(f"{self.where(row)} has the label {values[row]}. Use whole numbers or text.")
 
@@ -223,10 +222,23 @@ class LabelReader:
 def as_text(values: np.ndarray) -> np.ndarray:
     """Write a column of numbers as text: whole ones with no decimals, and NaN as an empty cell."""
     if values.dtype.kind in "US":
-        return values.astype(str)
+        return np.char.decode(values, errors="backslashreplace") if values.dtype.kind == "S" else values
     distinct, inverse = np.unique(values.astype(np.int64) if values.dtype == bool else values, return_inverse=True)
     texts = ["" if np.isnan(value) else spelling.without_zero_decimals(str(value)) for value in distinct.tolist()]
     return np.array(texts)[inverse]
+
+
+def _markers(forms: set[str]) -> set[str]:
+    """Give the labels that stand for a missing one, as the others show. At least two others must be left."""
+    markers = {form for form in forms if _MISSING_AMONG_ANY.fullmatch(form)}
+    if any(form.startswith("+") for form in forms):  # Beside `+` and `++`, a dash is a negative result.
+        markers = {form for form in markers if form.strip("-")}
+    others = forms - markers - {*_MISSING_AMONG_NUMBERS}
+    if all(_NUMBER.fullmatch(form) for form in others):
+        markers |= forms & {*_MISSING_AMONG_NUMBERS}
+    if all(form.isdigit() and len(form) == 1 for form in others - {*_MISSING_AMONG_DIGITS}):
+        markers |= forms & {*_MISSING_AMONG_DIGITS}
+    return markers if len(forms - markers) >= 2 else set()
 
 
 def _combinations(texts: list[str], separator: str) -> list[str]:

@@ -32,6 +32,7 @@ _MANY = 10
 _UNLIKE = 3
 """An image this many times brighter or dimmer than all training images is on another scale, as 12 bits are to 10."""
 _LOW_PADDING = -999
+_BELOW_AIR = -1500
 _HIGH_PADDING = 32767
 
 
@@ -61,6 +62,10 @@ class Extent:
     highest: float
     dimmest_peak: float
     highest_low: float
+
+    @property
+    def brightest_peak(self) -> float:
+        return max(-self.lowest, self.highest)
 
     @classmethod
     def of(cls, levels: np.ndarray) -> "Extent":
@@ -155,8 +160,7 @@ class Scale:
         is_signed = low < -0.1 * span
         is_bounded = self.value_range in (UNIT_RANGE, CENTRED_RANGE) and not self.normalised
         margin = span / 4 if is_bounded else span
-        brightest_peak = max(-extent.lowest, extent.highest)
-        too_high = (highs > high + margin) | (peaks > _UNLIKE * brightest_peak)
+        too_high = (highs > high + margin) | (peaks > _UNLIKE * extent.brightest_peak)
         too_low = lows < low - (margin if is_signed else span / 8)
         least_peak = np.clip(max(high, -low) / 10, extent.dimmest_peak / _UNLIKE, extent.dimmest_peak / 2)
         too_dim = (peaks > 0) & (peaks < least_peak)
@@ -187,7 +191,7 @@ class Scale:
         if trained_dtype == np.uint8:
             own = Scale.of_images(levels, dtype)
             if own.value_range in (*USUAL_RANGES, CENTRED_RANGE) and not own.normalised:
-                return own.value_range
+                return self._unless_unlike(_not_blank(levels), own.value_range)
         levels = _not_blank(levels)
         if self._lost_their_sign(levels) or self.lack_normalising(levels):
             return None
@@ -196,13 +200,13 @@ class Scale:
         if not len(counts) or counts.max() <= len(levels) / 2:
             return None
         black, white = distinct[counts.argmax()].tolist()
-        return None if self._are_mostly_unlike(converted(levels, (black, white), self.value_range)) else (black, white)
+        return self._unless_unlike(levels, (black, white))
 
-    def _are_mostly_unlike(self, levels: np.ndarray) -> bool:
-        """Tell whether a split's typical image is twice as bright, or half as bright, as any training image."""
+    def _unless_unlike(self, levels: np.ndarray, value_range: Range) -> Range | None:
+        """Give a split's range back, unless on it the typical image is twice or half as bright as any that trains."""
         extent = self.extent or self._assumed_extent()
-        typical_peak = np.median(_peaks(levels))
-        return not extent.dimmest_peak / 2 <= typical_peak <= 2 * max(-extent.lowest, extent.highest)
+        typical_peak = np.median(_peaks(converted(levels, value_range, self.value_range)))
+        return value_range if extent.dimmest_peak / 2 <= typical_peak <= 2 * extent.brightest_peak else None
 
     def lack_normalising(self, levels: np.ndarray) -> bool:
         """Tell whether many images together show that they missed the training images' last transform."""
@@ -283,7 +287,8 @@ def levels_of(images: np.ndarray) -> np.ndarray:
     """Give each image's levels: its lowest and highest value, not counting stray pixels and padding.
 
     Stray pixels are the outer half percent at each end. Padding is one extreme value, such as −32768 around a CT
-    slice, that lies further from the other pixels than those lie from each other.
+    slice, that lies further from the other pixels than those lie from each other. Below air's −1000, as at
+    −2000 or −3024, a quarter of that gap is enough.
     """
     values = images.reshape(len(images), -1)
     if values.shape[1] > _SAMPLED_PIXELS:
@@ -298,7 +303,8 @@ def levels_of(images: np.ndarray) -> np.ndarray:
     rows = np.arange(len(values))
     if (low <= _LOW_PADDING).any():
         above = values[rows, np.minimum((values <= low[:, None]).sum(axis=1), count - 1)]
-        low = np.where((low <= _LOW_PADDING) & (above < high) & (above - low > high - above), above, low)
+        least_gap = (high - above) * np.where(low <= _BELOW_AIR, 0.25, 1)
+        low = np.where((low <= _LOW_PADDING) & (above < high) & (above - low > least_gap), above, low)
     if (high >= _HIGH_PADDING).any():
         below = values[rows, np.maximum((values < high[:, None]).sum(axis=1) - 1, 0)]
         high = np.where((high >= _HIGH_PADDING) & (below > low) & (high - below > 7 * (below - low)), below, high)

@@ -12,7 +12,10 @@ _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
 _STRAY_MARKS = re.compile(r"[\x00\u00ad\u200b\u200e\u200f\ufeff]|(?<=\w)\.$")
 """Characters that cannot be seen, and a full stop at the end."""
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ']\d{3})+")
-_WORD_BREAKS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
+_WORD_BREAKS = re.compile(r"(?<=[^\W_])(?![\s_]+-\d)[\s_-]+(?=[^\W_])")
+"""Spaces, underscores and hyphens between words. In `grade -1` the hyphen is a sign."""
+_SPACES_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
+_PLUS_SIGN = re.compile(r"^\+(?=\d+$)")
 
 
 def tidy(name: str) -> str:
@@ -26,11 +29,12 @@ def without_zero_decimals(text: str) -> str:
 
 
 def plain_form(name: str) -> str:
-    """Give what a name's spellings have in common: `No_Finding` and `no finding`, or `7`, `007` and `7.0`."""
+    """Give what a name's spellings have in common: `NoFinding` and `no_finding`, or `7`, `007` and `7.0`."""
     text = _STRAY_MARKS.sub("", unicodedata.normalize("NFKC", name).strip().casefold().replace("−", "-"))
     if _THOUSANDS.fullmatch(text):
         return re.sub(r"\D", "", text)
-    return _LEADING_ZEROS.sub("", without_zero_decimals(_WORD_BREAKS.sub(" ", text)))
+    text = _SPACES_BETWEEN_LETTERS.sub("", _WORD_BREAKS.sub(" ", text))
+    return _LEADING_ZEROS.sub("", _PLUS_SIGN.sub("", without_zero_decimals(text)))
 
 
 def is_missing(name: str) -> bool:

@@ -1,5 +1,7 @@
 """Images in arrays: which axis holds the channels, and how an image gets another size or number of channels."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -10,6 +12,14 @@ Shape = tuple[int, ...]
 
 _MOST_GUESSED_CHANNELS = 4
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+
+
+def as_array(images: Any) -> np.ndarray:
+    """Give an array, or a tensor on any device and of any type, as a NumPy array."""
+    if not hasattr(images, "detach"):
+        return np.asarray(images)
+    tensor = images.detach().cpu()
+    return np.asarray(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
 
 
 def channels_last(images: np.ndarray, source: str, shape: Shape | None = None) -> np.ndarray:

@@ -24,7 +24,9 @@ def assemble(found: Found, data: Data) -> Source:
     for raw in raws.values():
         _check_sites(raw, data)
     sites, site_notes = _spelt_once({name: raw.sites for name, raw in raws.items()}, "site", data)
-    patients, patient_notes = _spelt_once({name: raw.patients for name, raw in raws.items()}, "patient", data)
+    patients, patient_notes = _spelt_once(
+        {name: _patients(name, raw, data) for name, raw in raws.items()}, "patient", data
+    )
 
     splits = {}
     start = 0
@@ -84,6 +86,17 @@ def _check_sites(raw: Raw, data: Data) -> None:
             f"{raw.images.where(int(raw.rows[(sites == site).argmax()]))} has the site {site!r}, which usually means "
             "that it is missing. Fill it in, or set data.labels=verbatim if it is a site's name."
         )
+
+
+def _patients(split: str, raw: Raw, data: Data) -> np.ndarray | None:
+    """Give a split's patients, among whom each image whose patient is missing stands for one."""
+    if raw.patients is None or data.is_verbatim:
+        return raw.patients
+    names = as_text(raw.patients)
+    missing = set(filter(spelling.is_missing, np.unique(names).tolist()))
+    if not missing:
+        return raw.patients
+    return np.array([f"({split} {place})" if name in missing else name for place, name in enumerate(names.tolist())])
 
 
 def _spelt_once(

@@ -27,7 +27,8 @@ def read(root: Path, data: Data) -> Found:
     if walk.unnamed_folders and layout is None:
         notes.append(
             f"The names of the folders inside the classes, such as {walk.unnamed_folders[0].path}, are not used. If "
-            "they are patients, set data.layout=class/patient to keep each patient in one split."
+            "they are patients, set data.layout=class/patient to keep each patient in one split; if they are the "
+            "classes, set data.layout=site/class."
         )
     return samples.decode(root, walk.samples, data, notes)
 
@@ -108,8 +109,7 @@ class _Walk:
         self.classes.add(names["class"])
         for inner in folder.below():
             self.skipped += inner.other_files()
-        if len(folder.sample_folders) > 1:
-            self.unnamed_folders += folder.sample_folders
+        self.unnamed_folders += [inner for inner in folder.sample_folders if inner.name.lower() != "images"]
 
 
 def _is_unlabelled(folder: Folder) -> bool:

@@ -42,8 +42,9 @@ def read(path: Path, data: Data) -> Found:
 def listed_images(path: Path, data: Data) -> list[Path]:
     """Give the files of a table that needs no labels. Its column has the run's own name for it, or else `path`."""
     own_title = data.columns and data.columns.path
+    sheet = data.sheet if path.resolve() == Path(data.name).resolve() else None
     try:
-        table = Table(path, ("path",), titles={"path": own_title or "path"})
+        table = Table(path, ("path",), titles={"path": own_title or "path"}, sheet=sheet)
     except ColumnError:
         if not own_title:
             raise

@@ -12,6 +12,7 @@ import numpy as np
 from fedray.base.errors import InputError
 from fedray.data import cache, spelling
 from fedray.data.dataset import opened
+from fedray.data.labels import as_text
 from fedray.data.readers.arrays import Shape, channels_last
 from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.settings import Data
@@ -40,7 +41,7 @@ def read(path: Path, classes: Sequence[str] | None, shape: Shape | None = None) 
         used = {key for roles in keys.values() for key in roles.values()}
         has_text_labels = any(raw.labels.dtype.kind in "US" for raw in raws.values())
         if classes is None and "classes" in _names(archive) and not has_text_labels:
-            classes = _load(archive, "classes").astype(str).ravel().tolist()
+            classes = as_text(_load(archive, "classes").ravel()).tolist()
             used.add("classes")
         unused = [name for name in _names(archive) if name not in used]
     notes = [
@@ -74,7 +75,7 @@ def _raw(archive: zipfile.ZipFile, path: Path, split: str, keys: dict[str, str],
 def _flat(column: np.ndarray | None) -> np.ndarray | None:
     if column is None:
         return None
-    return column.astype(str).ravel() if column.dtype.kind == "S" else column.ravel()
+    return as_text(column).ravel() if column.dtype.kind == "S" else column.ravel()
 
 
 @contextlib.contextmanager

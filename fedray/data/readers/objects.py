@@ -14,7 +14,7 @@ from fedray.base.terminal import progress_bar
 from fedray.data import cache, spelling
 from fedray.data.labels import as_text
 from fedray.data.readers import images, npz, stacking, torch_datasets
-from fedray.data.readers.arrays import channels_last
+from fedray.data.readers.arrays import as_array, channels_last
 from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.stacking import Stack
@@ -41,8 +41,10 @@ def read(given: Any, data: Data) -> Found:
     unused = dict.fromkeys(key for reader in readers.values() for key in reader.unused_keys)
     notes = [f"These parts of the items are not used: {spelling.listed(unused)}. See data.columns."] if unused else []
     if "train" not in readers:
-        columns = getattr(datasets["train"][1], "columns", ()) if "train" in datasets else ()
-        return Found(raws, list(map(str, columns)) if len(columns) > 1 else None, notes)
+        titles = {split: _titles(one[1]) for split, one in datasets.items() if split not in readers}
+        classes = titles.get("train")
+        raws = {split: _in_order_of(classes, raw, titles.get(split)) for split, raw in raws.items()}
+        return Found(raws, classes, notes)
 
     train = readers["train"]
     normalisation = _shared_normalisation(readers, data)
@@ -67,7 +69,7 @@ def item_image(item: Any, where: str, data: Data) -> np.ndarray:
         item = item[0]
     if isinstance(item, Image.Image):
         return images.to_array(item, data.full_depth)
-    return channels_last(np.asarray(item)[None], where, data.shape)[0]
+    return channels_last(as_array(item)[None], where, data.shape)[0]
 
 
 def _image_key(item: Mapping[str, Any], data: Data) -> str:
@@ -121,19 +123,49 @@ def _matched_by_name(raws: dict[str, Raw], readers: dict[str, "_Items"]) -> tupl
 
 def _splits(given: Any, name: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
+        given = _as_items(given)
         is_several = isinstance(given, tuple | list) and len(given) in _IN_ORDER and not _is_pair(given)
         given = dict(zip(_IN_ORDER[len(given)], given)) if is_several else {"train": given}
     if unknown := [key for key in given if str(key).lower() not in SPLIT_NAMES]:
         raise InputError(f"{name} returned a split named {unknown[0]!r}. Use train, val and test.")
-    return {SPLIT_NAMES[str(key).lower()]: dataset for key, dataset in given.items() if dataset is not None}
+    return {SPLIT_NAMES[str(key).lower()]: _as_items(one) for key, one in given.items() if one is not None}
 
 
 def _is_pair(given: Any) -> bool:
     return isinstance(given, tuple | list) and len(given) == 2 and hasattr(given[0], "ndim")
 
 
+def _as_items(given: Any) -> Any:
+    """Join a list of images, which may differ in size, with its labels. Anything else is given back as it is."""
+    if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], list) and given[0]):
+        return given
+    pictures, labels = given
+    if not (isinstance(pictures[0], Image.Image) or hasattr(pictures[0], "ndim")):
+        return given
+    if len(pictures) != len(labels):
+        raise InputError(f"data has {len(pictures)} images and {len(labels)} labels.")
+    return list(zip(pictures, _column(labels)))
+
+
+def _titles(labels: Any) -> Names | None:
+    """Give the titles of a data frame that has a column for each class."""
+    columns = tuple(map(str, getattr(labels, "columns", ())))
+    return columns if len(columns) > 1 else None
+
+
+def _in_order_of(classes: Names | None, raw: Raw, titles: Names | None) -> Raw:
+    """Give a split's columns of labels in the training split's order, with 0 for a class that it has no column for."""
+    if classes is None or titles is None or raw.labels.ndim != 2 or titles == classes:
+        return raw
+    if unknown := [title for title in titles if title not in classes]:
+        raise InputError(f"{raw.images.where(0)} has the label column {unknown[0]!r}, which the training split lacks.")
+    labels = np.zeros((len(raw.labels), len(classes)), raw.labels.dtype)
+    labels[:, [classes.index(title) for title in titles]] = raw.labels
+    return replace(raw, labels=labels)
+
+
 def _from_pair(name: str, pair: Any, data: Data) -> Raw:
-    pixels = np.ascontiguousarray(channels_last(np.asarray(pair[0]), name, data.shape))
+    pixels = np.ascontiguousarray(channels_last(as_array(pair[0]), name, data.shape))
     labels = _column(pair[1])
     if len(pixels) != len(labels) or not len(labels):
         raise InputError(f"{name} has {len(pixels)} images and {len(labels)} labels.")
@@ -294,7 +326,7 @@ def _column(given: Any) -> np.ndarray:
 def _cell(value: Any) -> str:
     if isinstance(value, list | tuple | set):
         return "|".join(_cell(_plain(part)) for part in value)
-    if isinstance(value, bool | int | float):
+    if isinstance(value, bool | int | float | bytes):
         return str(as_text(np.array([value]))[0])
     return "" if value is None else str(value)
 

@@ -63,7 +63,7 @@ def test_a_missing_label_is_refused_or_left_out(form, marker):
     assert dataset(source, labels="verbatim").classes == ("0", "1", marker)
 
 
-@pytest.mark.parametrize("marker", ["#N/A", "nan", "NULL", "", "?", "-99", "None", None, np.nan, pd.NA, -1])
+@pytest.mark.parametrize("marker", ["#N/A", "nan", "NULL", "", "?", "-99", "999", "None", None, np.nan, pd.NA, -1])
 def test_other_ways_to_write_a_missing_label(marker):
     labels = pd.Series([0, 1, marker] * 12, dtype=object)
     assert class_counts(dataset((IMAGES, labels), skip_unlabelled=True)) == {"0": 12, "1": 12}
@@ -71,15 +71,33 @@ def test_other_ways_to_write_a_missing_label(marker):
 
 @pytest.mark.parametrize(
     "classes",
-    [("1", "-1"), ("mild", "none"), ("+", "-"), ("1.1", "1.10"), ("3+4", "4+3"), ("ER", "ER-"), ("a, b", "c")],
+    [
+        ("1", "-1"),
+        ("mild", "none"),
+        ("+", "-"),
+        ("1.1", "1.10"),
+        ("3+4", "4+3"),
+        ("ER", "ER-"),
+        ("0", "255"),
+        ("+", "++", "-"),
+        ("stage 1", "stage -1"),
+        ("a, b", "c"),
+    ],
 )
 def test_real_classes_that_look_missing_or_alike_stay(classes):
-    assert dataset(as_pandas(classes * 18)).classes == classes
+    assert dataset(as_pandas(classes * (36 // len(classes)))).classes == classes
 
 
-@pytest.mark.parametrize(("usual", "other"), [("ill", "Ill."), ("ill", "ill\u200b"), ("1200", "1,200"), ("no", "NO")])
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [("ill", "Ill."), ("ill", "ill\u200b"), ("1200", "1,200"), ("no", "NO"), ("1", "+1"), ("no cyst", "NoCyst")],
+)
 def test_stray_marks_make_no_new_class(usual, other):
     assert class_counts(dataset(as_pandas([usual, usual, other, "well"] * 9))) == {usual: 27, "well": 9}
+
+
+def test_a_mistyped_label_is_named():
+    assert "check their spelling: 'wel'." in notes(dataset(as_table(["ill", "well"] * 17 + ["ill", "wel"])))
 
 
 def test_letters_that_differ_by_case_are_asked_about():
@@ -122,6 +140,23 @@ def test_one_odd_row_does_not_change_a_one_hot_task():
 def test_a_dataframes_columns_name_the_classes():
     marks = pd.get_dummies(pd.Series(["mel", "nv", "nv"] * 12))
     assert class_counts(dataset((IMAGES, marks))) == {"mel": 12, "nv": 24}
+    assert dataset(((IMAGES, marks), (IMAGES[:3], marks[["nv", "mel"]][:3]))).splits["test"].labels.tolist() == [
+        0,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("marker", ["-", "-1"])
+def test_a_dash_or_a_negative_number_among_names_is_missing(marker):
+    source = as_pandas(["ill", "well", marker] * 12)
+    assert class_counts(dataset(source, skip_unlabelled=True)) == {"ill": 12, "well": 12}
+
+
+def test_labels_in_bytes_and_images_in_a_list():
+    names = ["bénin".encode(), b"cyst"] * 18
+    for source in (as_archive(names), as_items(names), (list(IMAGES), names)):
+        assert class_counts(dataset(source)) == {"bénin": 18, "cyst": 18}
 
 
 def test_identical_images_and_shared_patients_are_counted_and_named():
@@ -144,6 +179,12 @@ def test_spellings_of_a_patient_stay_on_one_side_of_a_cut():
     data = dataset(archive(images=blobs(80)[0], labels=np.arange(80) // 40, patients=patients))
     for split in data.splits.values():
         assert set(np.unique(split.rows // 2, return_counts=True)[1]) == {2}
+
+
+@pytest.mark.parametrize("marker", ["NA", np.nan])
+def test_images_with_no_patient_are_not_one_patient(marker):
+    data = dataset(archive(images=blobs(80)[0], labels=np.arange(80) % 2, patients=[*range(20), *[marker] * 60]))
+    assert len(data.splits["test"]) == 16
 
 
 def test_the_summary_says_what_was_understood():

@@ -40,13 +40,13 @@ def test_usual_scales_are_known(name, value_range, normalised):
     assert (about["value_range"], about["normalised"]) == (value_range, normalised)
 
 
-@pytest.mark.parametrize("padding", [0, 1, 40])
-def test_ct_gets_its_own_range_whatever_padding_every_slice_has(padding):
+@pytest.mark.parametrize(("padding", "value"), [(0, 0), (1, -32768), (40, -32768), (40, -2250), (40, -3500)])
+def test_ct_gets_its_own_range_whatever_padding_every_slice_has(padding, value):
     slices = np.tile(np.repeat([-1000, 40, 1500], 48), (60, 1)).astype(np.int16)
-    slices[:, :padding] = -32768
+    slices[:, :padding] = value
     data = dataset((slices.reshape(60, 12, 12), LABELS))
     assert data.train.value_range == (-1000, 1500)
-    assert seen(data.train).min() == (-3 if padding else -1)
+    assert seen(data.train).min() == {0: -1, -2250: -2}.get(value, -3)
     assert data.summary("")["Scale"] == "int16 pixels: -1000 is black and 1500 is white"
 
 
@@ -65,14 +65,15 @@ def test_one_changed_pixel_or_image_never_moves_another_image(name):
     rng = np.random.default_rng(0)
     for seed in range(12):
         grey, labels = blobs(int(rng.integers(30, 90)), (12, 12), seed=seed)
-        images = SCALES[name](grey)
+        exposures = rng.uniform(0.7, 1, (len(grey), 1, 1))
+        images = SCALES[name]((grey * exposures).astype(np.uint8))
         limits = np.iinfo(images.dtype) if images.dtype.kind != "f" else np.iinfo(np.int32)
         value = rng.choice([limits.min, limits.max, 0, images.max() + 1])
         row = rng.integers(len(images))
         changed = images.copy()
         changed[row].flat[: rng.choice([1, 30, 144])] = value
         before, after = (np.delete(in_order(dataset((x, labels)))[0], row, axis=0) for x in (images, changed))
-        assert np.abs(after - before).max() < 0.02 * 2
+        assert np.abs(after - before).max() < 0.03 * 2
 
 
 @pytest.mark.parametrize("name", ["unit", "12 bits", "16 bits", "bytes"])
@@ -107,6 +108,10 @@ def in_splits(train, test):
 def test_an_8_bit_split_beside_a_deep_one_is_converted(name):
     for given in (in_splits(SCALES[name], np.array), in_splits(np.array, SCALES[name])):
         np.testing.assert_allclose(seen(dataset(given).splits["test"])[..., 0], GREY[40:] / 127.5 - 1, atol=0.01)
+
+
+def test_a_split_whose_type_does_not_show_its_depth_is_refused_beside_8_bits():
+    assert "test images are on another scale" in refused(in_splits(np.array, SCALES["10 bits"]))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import blobs, save_blobs
 from image_files import dataset, in_order, notes, refused, save_all, seen
@@ -112,7 +113,10 @@ def test_one_data_set_is_the_same_as_a_folder_a_table_an_archive_and_a_dataset(s
     Path("t.csv").write_text("path,label\n" + "".join(f"{path},{name}\n" for path, name in zip(paths, names)))
     np.savez("a.npz", images=images, labels=names)
     pictures = [(Image.fromarray(image), str(name)) for image, name in zip(images, names)]
-    first, *others = (dataset(source) for source in ("s", "t.csv", "a.npz", pictures, (images, names)))
+    pd.read_csv("t.csv").to_excel("t.xlsx", index=False)
+    dictionaries = [{"image": image, "label": name} for image, name in zip(images, names)]
+    sources = ("s", "t.csv", "t.xlsx", "a.npz", pictures, dictionaries, (images, pd.Series(names)))
+    first, *others = map(dataset, sources)
     for other in others:
         assert (other.classes, other.scale) == (first.classes, first.scale)
         for name, split in first.splits.items():

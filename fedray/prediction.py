@@ -113,7 +113,7 @@ class Predictor:
 
         def logits_of(item: Any, name: str) -> np.ndarray:
             if isinstance(item, str | os.PathLike):
-                pixels = images.read(Path(item), str(item), self.data.full_depth)
+                pixels = self._read_file(Path(item))
             else:
                 pixels = objects.item_image(item, name, self.data)
             return self._logits(self._prepared(pixels[None], np.arange(1), lambda _: name))
@@ -124,6 +124,14 @@ class Predictor:
                 logits.append(logits_of(items[row], where(row)))
                 advance(1)
         return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+
+    def _read_file(self, path: Path) -> np.ndarray:
+        if steps := self.about.get("unrepeated_steps"):
+            raise InputError(
+                f"{path}: the model was trained on images that went through {', '.join(steps)}, which predict cannot "
+                "repeat. Pass a Dataset with the training data's transform, or its images as an array or an .npz."
+            )
+        return images.read(path, str(path), self.data.full_depth)
 
     def _from_array(self, pixels: np.ndarray) -> np.ndarray:
         if not len(pixels):

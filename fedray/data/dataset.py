@@ -26,7 +26,8 @@ _PREPARATION = (
     "width, channels. With value_range as black and white, compute 2 * (pixel - black) / (white - black) - 1, keep "
     "that within -clip and clip if clip is set, and put the channels first. An 8-bit image has black 0 and white 255 "
     "unless dtype is uint8. If normalised is true, the model instead takes pixels as the data's own transform gave "
-    "them: (pixel / 255 - mean) / std, where normalisation holds those."
+    "them: (pixel / 255 - mean) / std, where normalisation holds those. That transform's steps in "
+    "unrepeated_steps come first."
 )
 
 
@@ -118,6 +119,7 @@ class Source:
     scale: Scale
     where: dict[str, Callable[[int], str]]
     """For each split, a function that names a row of its image store in a message."""
+    unrepeated_steps: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class Dataset:
     notes: list[str]
     scale: Scale = field(default_factory=Scale)
     settings: Data = field(default_factory=Data)
+    unrepeated_steps: tuple[str, ...] = ()
+    """These steps of the data's own transform cannot be applied to a further image file."""
 
     @classmethod
     def complete(cls, source: Source, settings: Data) -> "Dataset":
@@ -148,7 +152,7 @@ class Dataset:
         splits["guide"], splits["val"] = splits["val"].cut(0.5, "selection")
         if not all(map(len, splits.values())):
             raise InputError(f"{name} has too few images or patients for a test split and two halves of validation.")
-        return cls(splits, source.classes, notes, source.scale, settings)
+        return cls(splits, source.classes, notes, source.scale, settings, source.unrepeated_steps)
 
     @property
     def train(self) -> Split:
@@ -176,6 +180,7 @@ class Dataset:
             "dtype": self.train.pixels.dtype.name,
             **self.scale.about(),
             "full_depth": self.settings.full_depth,
+            "unrepeated_steps": self.unrepeated_steps,
             "preparation": _PREPARATION,
         }
 

@@ -185,6 +185,16 @@ def test_a_normalised_dataset_predicts_alike_from_its_files_or_refuses():
     np.testing.assert_allclose(np.sort(guide.pixels.ravel()), np.sort(tensors.ravel()), atol=1e-5)
 
 
+def test_files_are_refused_after_a_transform_that_predict_cannot_repeat():
+    write_folders()
+    folder = ImageFolder("scans/train", transforms.Compose([transforms.ToTensor(), transforms.Lambda(lambda x: 1 - x)]))
+    run = train(SMALL, data=folder)
+    with pytest.raises(fedray.InputError, match="went through Lambda"):
+        run.predict("scans/test")
+    wanted = run.model(folder[0][0][None] * 2 - 1).softmax(1).detach()
+    np.testing.assert_allclose(chances(run, folder)[:1], wanted, atol=1e-5)
+
+
 def test_model_json_is_enough_to_prepare_an_input():
     images, labels = blobs(90, (8, 8, 6))
     slices = images.astype(np.int16) * 8 - 1000

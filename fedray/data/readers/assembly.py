@@ -46,7 +46,8 @@ def assemble(found: Found, data: Data) -> Source:
         scaled = scaling.put_on_scale(splits, images, found.normalisation, data)
     notes = [*found.notes, *labels.notes, *site_notes, *patient_notes, *scaled.notes]
     where = {name: store.where for name, store in images.items()}
-    return _in_one_shape(Source(scaled.splits, labels.classes, notes, scaled.scale, where), data)
+    source = Source(scaled.splits, labels.classes, notes, scaled.scale, where, found.unrepeated_steps)
+    return _in_one_shape(source, data)
 
 
 def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data) -> Labels:

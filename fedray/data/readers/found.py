@@ -48,3 +48,5 @@ class Found:
     """The names of the label columns or of the numbers from 0, or else the order of labels that are text."""
     notes: list[str] = field(default_factory=list)
     normalisation: Normalisation | None = None
+    unrepeated_steps: tuple[str, ...] = ()
+    """These steps of a Dataset's transform cannot be applied to a further image file."""

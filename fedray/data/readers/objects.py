@@ -47,18 +47,16 @@ def read(given: Any, data: Data) -> Found:
         return Found(raws, classes, notes)
 
     train = readers["train"]
-    normalisation = _shared_normalisation(readers, data)
-    if steps := torch_datasets.unrepeated_steps(train.dataset):
-        notes.append(
-            f"These steps of the transform are applied once to each item, and predict does not apply them to files: "
-            f"{spelling.listed(steps)}."
-        )
+    steps = () if data.legacy else torch_datasets.unrepeated_steps(train.dataset)
+    if steps:
+        notes.append(f"predict will take no image files, since it cannot repeat {spelling.listed(steps)} on them.")
     if raws["train"].labels.dtype.kind == "U":
-        return Found(raws, None, notes, normalisation)
-    if data.labels == "numbers" or (data.legacy and data.labels is None):
-        return Found(raws, train.own_names, notes, normalisation)
-    raws, classes = _matched_by_name(raws, readers)
-    return Found(raws, classes, notes, normalisation)
+        classes = None
+    elif data.labels == "numbers" or (data.legacy and data.labels is None):
+        classes = train.own_names
+    else:
+        raws, classes = _matched_by_name(raws, readers)
+    return Found(raws, classes, notes, _shared_normalisation(readers, data), steps)
 
 
 def item_image(item: Any, where: str, data: Data) -> np.ndarray:

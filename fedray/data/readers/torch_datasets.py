@@ -1,6 +1,7 @@
 """What a PyTorch or Hugging Face dataset says about itself: its classes' names, and how it normalises."""
 
 import bisect
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from fedray.data.scale import Normalisation
 Names = tuple[str, ...]
 
 _GEOMETRIC = ("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
-_REPEATED = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "Resize", "Grayscale", "Normalize")
+_REPEATED = re.compile(r"To[A-Z]\w+|\w+ToTensor|to_tensor|ConvertImageDtype|Resize|Grayscale|RGB|Normalize")
+_AUGMENTATION = re.compile(r"Rand\w+|\w*Aug\w+|\w+Flip|\w+Jitter|Gaussian\w+|ElasticTransform")
 
 
 def origin(dataset: Any, row: int) -> tuple[Any, int]:
@@ -81,9 +83,10 @@ def normalisation(dataset: Any) -> Normalisation | None:
     return Normalisation(mean, std)
 
 
-def unrepeated_steps(dataset: Any) -> list[str]:
-    """Name the steps of a dataset's transform that `predict` does not apply to an image file."""
-    return list(dict.fromkeys(name for name in map(_name, _steps(dataset)) if name not in _REPEATED))
+def unrepeated_steps(dataset: Any) -> Names:
+    """Name the steps of a dataset's transform that `predict` cannot apply to a file, other than augmentations."""
+    names = dict.fromkeys(map(_name, _steps(dataset)))
+    return tuple(name for name in names if not (_REPEATED.fullmatch(name) or _AUGMENTATION.fullmatch(name)))
 
 
 def _steps(dataset: Any) -> list[Any]:

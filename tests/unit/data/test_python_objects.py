@@ -156,9 +156,14 @@ def test_medmnists_datasets_name_their_classes():
 
 def test_a_transform_that_differs_in_test_or_in_predict_is_named():
     def folder(mean):
-        steps = [transforms.ToTensor(), transforms.CenterCrop(6), transforms.Normalize(mean, 0.25)]
+        steps = [
+            transforms.ToTensor(),
+            transforms.CenterCrop(6),
+            transforms.RandomCrop(6),
+            transforms.Normalize(mean, 0.25),
+        ]
         return image_folder("s", transform=transforms.Compose(steps))
 
     data = dataset((folder(0.5), folder(0.501)))
-    assert data.scale.normalisation.mean == (0.5,) and "does not apply them to files: CenterCrop." in notes(data)
+    assert data.scale.normalisation.mean == (0.5,) and "cannot repeat CenterCrop on" in notes(data)
     assert "test images are normalised with mean (0.4,)" in refused((folder(0.5), folder(0.4)))

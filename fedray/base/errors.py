@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import sqlite3
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,6 +30,13 @@ def is_disk_full(error: BaseException) -> bool:
 def disk_full_error(folder: Path | None = None) -> RunError:
     place = f" at {folder}" if folder else ""
     return RunError(f"The disk is full{place}. What was saved before is whole: make room, then resume or start again.")
+
+
+def system_error(error: BaseException) -> BaseException | None:
+    """Find what the network, the disk or SQLite said, which libraries bury under many words of their own."""
+    inner = error.__cause__ or error.__context__
+    deepest = system_error(inner) if inner else None
+    return deepest or (error if isinstance(error, OSError | sqlite3.Error) else None)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedray.base.errors import InputError, disk_full_error, is_disk_full
 
-_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR)
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -87,9 +87,10 @@ class Page:
             yield figure.subplots(1, columns, squeeze=False, **options)[0]
             contents = drawing.render(figure, {"svg", *self.formats})
         for suffix in self.formats:
-            folder = self.path.parent / "figures"
-            folder.mkdir(exist_ok=True)
-            (folder / f"{name}.{suffix}").write_bytes(contents[suffix])
+            path = self.path.parent / "figures" / f"{name}.{suffix}"
+            with files.naming_disk_errors(path):
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(contents[suffix])
         pixels = min(_PAGE_PIXELS, round(self.inches * _MAX_PIXELS_PER_INCH))
         self.parts.append(_Figure(heading, caption, base64.b64encode(contents["svg"]).decode(), pixels))
 
@@ -98,6 +99,7 @@ class Page:
 
     def write(self) -> Path:
         source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with files.naming_disk_errors(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
         files.write(self.path, jinja2.Template(source, autoescape=True).render(vars(self)))
         return self.path

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
+from sqlalchemy.exc import DBAPIError
 
-from fedray.base.errors import InputError, TrainingFailed
+from fedray.base.errors import InputError, RunError, TrainingFailed, system_error
 from fedray.base.terminal import console, progress_bar
 from fedray.reports.wording import value_text
 from fedray.runs.driver import Role
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fedray.runtime.backend import Backend
 
 STUDY_NAME = "fedray"
+_DATABASE = "study.db"
 _END_STATES: dict[TrialState, Status] = {
     TrialState.COMPLETE: "FINISHED",
     TrialState.PRUNED: "PRUNED",
@@ -48,6 +50,18 @@ def quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(before)
 
 
+@contextlib.contextmanager
+def naming_database_errors(output: Path) -> Iterator[None]:
+    """Turn a full disk, or a damaged database, into a message that names the file."""
+    try:
+        yield
+    except (DBAPIError, optuna.exceptions.StorageInternalError) as error:
+        raise RunError(
+            f"Cannot use {output / _DATABASE}: {system_error(error) or error}. "
+            "Make room or put back a copy of it, and run the same command again."
+        ) from error
+
+
 class Search:
     def __init__(self, file: StudyFile, campaign: Campaign, quiet: bool) -> None:
         self.file = file
@@ -55,13 +69,18 @@ class Search:
         self.quiet = quiet
         self.lock = threading.Condition()
         self.study = optuna.create_study(
-            storage=URL.create("sqlite", database=str(campaign.output / "study.db")).render_as_string(),
+            storage=URL.create("sqlite", database=str(campaign.output / _DATABASE)).render_as_string(),
             study_name=STUDY_NAME,
             directions=["maximize" if name in MAXIMISED else "minimize" for name in file.objectives],
             pruner=median_pruner(),
             load_if_exists=True,
         )
         self.study.set_metric_names(file.objectives)
+        if self.folder(len(self.study.trials), file.all_seeds[0]).exists():
+            raise InputError(
+                f"output: {campaign.output} has trials that its {_DATABASE} has lost. "
+                "Put back a copy of that file, or choose another output."
+            )
 
     def folder(self, number: int, seed: int) -> Path:
         return self.campaign.output / "trials" / f"{number:04}-seed{seed}"

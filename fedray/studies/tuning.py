@@ -57,7 +57,7 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
     from fedray.reports.study import answer
     from fedray.runs.session import shared_session
     from fedray.storage import manifest
-    from fedray.studies.search import Search, quiet_optuna
+    from fedray.studies.search import Search, naming_database_errors, quiet_optuna
 
     with shared_session() as session, quiet_optuna():
         campaign = Campaign(file.model_copy(update={"parallel": file.trials_at_once}), session, corners)
@@ -74,7 +74,7 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
             raise refusals[0]
 
         params = {**{f"space.{key}": spec for key, spec in space.items()}, "objectives": file.objectives}
-        with campaign.opened(identity, params) as description:
+        with campaign.opened(identity, params) as description, naming_database_errors(campaign.output):
             search = Search(file, campaign, quiet)
             search.run_trials()
             findings = _conclude(search)

@@ -44,19 +44,23 @@ class Backlog:
         self.open_store = functools.cache(Store)
         self.uploader = concurrent.futures.ThreadPoolExecutor(1)
         self.warnings_given: set[str] = set()
-        self.upload_failed = False
-        """Whether an ended run has lacked an upload since the last flush. Only the uploader's thread uses it."""
+        self.posted: set[str] = set()
+        """These folders were posted since the last flush. The next flush answers for them alone."""
+        self.lacking_uploads: set[str] = set()
+        """These folders have ended, and an upload of theirs has failed. Only the uploader's thread uses the set."""
 
     def add(self, posted: dict[str, Any]) -> None:
         entry = Entry(**posted)
+        self.posted.add(entry.folder)
         job = self.jobs.get(entry.folder)
         if job and job.entry.started == entry.started:
             job.entry = entry
         else:
             self.jobs[entry.folder] = _Job(entry)
 
-    def work(self, *, urgent: bool = False) -> bool:
-        """Go over every job, and return whether none failed. Those that keep failing wait, unless it is urgent."""
+    def work(self, *, urgent: bool = False) -> None:
+        """Go over every job whose folder is still there. Those that keep failing wait, unless it is urgent."""
+        self.jobs = {folder: job for folder, job in self.jobs.items() if Path(folder).exists()}
         jobs = [job for job in self.jobs.values() if urgent or job.next_try <= time.monotonic()]
         stores = {uri: self._reach(uri) for uri in {job.entry.uri for job in jobs}}
         for job in jobs:
@@ -70,15 +74,17 @@ class Backlog:
             else:
                 job.failures += 1
                 job.next_try = time.monotonic() + min(2**job.failures, _LONGEST_PAUSE_SECONDS)
-        return not any(job.failures for job in jobs)
 
     def flush(self, number: int) -> None:
         """Store everything, and answer once the uploads that are queued have ended."""
-        stored = self.work(urgent=True)
+        self.work(urgent=True)
+        posted = self.posted
+        self.posted = set()
+        stored = not any(job.failures for folder, job in self.jobs.items() if folder in posted)
 
         def answer() -> None:
-            complete = stored and not self.upload_failed
-            self.upload_failed = False
+            complete = stored and posted.isdisjoint(self.lacking_uploads)
+            self.lacking_uploads.clear()
             self.warnings_given.clear()
             self.reply({"flushed": number, "complete": complete})
 
@@ -106,7 +112,7 @@ class Backlog:
     def _store(self, store: Store, job: _Job) -> bool:
         """Store a job's metrics and state, queue its uploads, and return whether that worked."""
         entry = job.entry
-        if job.gone or not Path(entry.folder).exists():
+        if job.gone:
             return True
         try:
             job.run_id = job.run_id or self._open_run(store, entry)
@@ -144,7 +150,8 @@ class Backlog:
                 self._warn(f"{places.redact(entry.uri)} did not take {upload.name}", cause_of(error, entry.uri))
             self.reply(_PROGRESS)
         if entry.status != "RUNNING":
-            self.upload_failed |= not complete
+            if not complete:
+                self.lacking_uploads.add(entry.folder)
             uploads.note_complete(complete)
 
     def _warn(self, problem: str, cause: str | None = None) -> None:

@@ -26,8 +26,13 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_AGENT_HINT": "1",
     "MLFLOW_ALLOW_FILE_STORE": "true",
 }
-# The writer tries again by itself, and a server may be silent for long while it passes a model on to its storage.
-_REQUEST_DEFAULTS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3600", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+_REQUEST_DEFAULTS = {
+    # A server may be silent for long while it passes a model on to its storage.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "3600",
+    # These tries bridge a busy moment. After a longer outage the writer tries again by itself.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+}
 _EXIT_SECONDS = 15
 
 Status = Literal["RUNNING", "FINISHED", "PRUNED", "KILLED", "FAILED"]
@@ -96,6 +101,7 @@ class Mirror:
     def flush(self, *, patient: bool = False) -> bool:
         """Wait until all that was posted is stored or has failed once more, and return whether all is stored.
 
+        What an earlier flush has reported is tried again, but does not count in the answer.
         Unless it is `patient`, the wait also ends when the store has made no progress for `PATIENCE_SECONDS`.
         """
         if self.process is None or not self.has_posted:

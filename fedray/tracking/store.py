@@ -14,6 +14,7 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from fedray.base import files, places
+from fedray.base.errors import system_error
 
 _ARTIFACTS = "mlflow-artifacts"
 _ANSWER_SECONDS = 15
@@ -43,7 +44,7 @@ class Store:
     def check_reachable(self) -> None:
         """Raise if a server gives no answer. Other requests may wait far longer, since uploads need to."""
         if self.uri.startswith("http"):
-            http_request(get_default_host_creds(self.uri), "/health", "GET", timeout=_ANSWER_SECONDS)
+            http_request(get_default_host_creds(self.uri), "/health", "GET", max_retries=1, timeout=_ANSWER_SECONDS)
 
     def find_experiment(self, name: str) -> tuple[str, Experiment | None]:
         """Return the name that stands for `name`, and its experiment if there is one yet.
@@ -83,7 +84,8 @@ def cause_of(error: Exception, uri: str) -> str:
         return f"the server answered {status[status.lastindex or 0]}"
     if isinstance(error, MlflowException) and error.error_code != "INTERNAL_ERROR" and places.redact(uri) != uri:
         return f"the server answered {error.error_code}"
-    return places.scrub(str(error) or type(error).__name__, uri)
+    cause = system_error(error) or error
+    return places.scrub(str(cause) or type(cause).__name__, uri)
 
 
 def _create_database(file: Path) -> None:

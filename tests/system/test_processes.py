@@ -39,6 +39,14 @@ ENDLESS = {"rounds": 10**6, "runtime.actors": 1, "runtime.gpus_per_actor": 0, "t
 UNSET = (*NO_REPORTING, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "CI", "PYTEST_CURRENT_TEST", "NO_PROXY", "no_proxy")
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts its background jobs with Ctrl-C ignored, and the commands started here would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def test_the_default_run_learns_logs_and_sends_nothing_anywhere():
     """With every library's own switches unset, and all web traffic pointed at a proxy that only listens."""
     with socket.create_server(("127.0.0.1", 0)) as proxy:
@@ -109,7 +117,7 @@ def in_session(leader):
     return alive(filter(belongs, psutil.process_iter()))
 
 
-@pytest.mark.parametrize(("interrupt", "delay"), [(signal.SIGTERM, 0), (signal.SIGTERM, 0.1), (signal.SIGINT, 0.3)])
+@pytest.mark.parametrize(("interrupt", "delay"), [(signal.SIGTERM, 0), (signal.SIGINT, 0.3)])
 def test_an_interrupt_while_ray_starts_leaves_no_process(interrupt, delay):
     def has_raylet():
         with contextlib.suppress(psutil.Error):

@@ -177,6 +177,16 @@ def test_a_study_that_is_interrupted_again_and_again_is_the_same_search(monkeypa
     assert model_bytes(resumed.winner) == model_bytes(whole.winner)
 
 
+def test_a_damaged_or_lost_database_is_named():
+    tune({"model": "mlp"}, trials=1)
+    Path("out/study.db").write_bytes(b"x" * 5000)
+    with pytest.raises(fedray.RunError, match=r"study\.db: file is not a database\. "):
+        tune({"model": "mlp"})
+    Path("out/study.db").unlink()
+    with pytest.raises(fedray.InputError, match=r"has trials that its study\.db has lost"):
+        tune({"model": "mlp"})
+
+
 def test_a_trial_that_runs_out_of_patience_is_complete():
     base = {"model": "mlp", "rounds": 50, "stop.patience": 2}
     result = tune(base, space={"local.lr": {"low": 1e-9, "high": 1e-8}}, trials=2)

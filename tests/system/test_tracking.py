@@ -296,6 +296,35 @@ def test_a_refused_upload_costs_only_itself_and_sync_sends_it_later(proxy, capsy
     assert steps(proxy.client, run.info.run_id) == [1, 2]
 
 
+def test_a_server_that_is_busy_for_a_moment_gets_everything(proxy, capsys):
+    asked = set()
+
+    def refuse_each_once(method, path, body):
+        if (path, body) not in asked and method != "PATCH":  # MLflow's client repeats any other request.
+            asked.add((path, body))
+            return 429 if len(asked) % 2 else 503
+        return None
+
+    proxy.rule = refuse_each_once
+    result = train({**proxy.settings, "output": "run"})
+    run = proxy.runs()["run"]
+    assert capsys.readouterr().err == ""
+    assert (run.info.status, steps(proxy.client, run.info.run_id)) == ("FINISHED", [1, 2])
+    images = blobs(2)[0]
+    found = load_model(proxy.client, f"runs:/{run.info.run_id}/model").predict(images)
+    np.testing.assert_allclose(found, result.predict(images).iloc[:, 2:])
+
+
+def test_a_damaged_store_is_named_in_a_few_words_and_fails_no_other_runs_sync(local, capsys):
+    Path("damaged.db").write_bytes(b"x" * 5000)
+    assert train({**TRACKED, "tracking.uri": "sqlite:///damaged.db", "output": "run"})["rounds"] == 2
+    assert "damaged.db (file is not a database)." in capsys.readouterr().err
+    train({"model": "mlp", **NO_MODEL, "output": "other"})
+    fedray.sync("other")
+    assert [run.info.run_name for run in local.search_runs(["1"])] == ["other"]
+    shutil.rmtree("run")  # The writer, which other tests share, would go on trying.
+
+
 def test_refused_metrics_end_their_own_run_and_block_no_other(proxy):
     proxy.rule = lambda method, path, body: 400 if "log-batch" in path and b"first" in body else None
     for name in ("first", "second"):

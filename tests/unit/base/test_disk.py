@@ -11,6 +11,7 @@ import pytest
 from fedray.base import files
 from fedray.base.errors import InputError, RunError
 from fedray.data import cache
+from fedray.reports.page import Page
 from fedray.storage.folder import RunFolder
 
 DECODING = """
@@ -54,6 +55,12 @@ def test_what_a_killed_process_was_decoding_goes_at_the_next_use_and_not_before(
     Path(".cache/.notes.partial").write_bytes(b"the user's")
     cache.cached("other", [], write_pixels)
     assert contents() == [b"pixels", b"the user's"]
+
+
+def test_a_page_that_cannot_be_written_is_named():
+    Path("file").touch()
+    with pytest.raises(InputError, match=r"Cannot write file/plan\.html"):
+        Page(Path("file/plan.html"), "Plan", "", {}).write()
 
 
 def test_a_changed_input_replaces_its_entry():

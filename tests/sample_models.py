@@ -231,7 +231,7 @@ class Twisted(nn.Module):
 
     def forward(self, x):
         second = self.twist == "second order" and torch.is_grad_enabled()
-        features = self.activation(self.norm(self.conv(x.requires_grad_(second)))).mean((2, 3))
+        features = self.activation(self.norm(self.conv(x.requires_grad_() if second else x))).mean((2, 3))
         if second:
             slopes = torch.autograd.grad(features.sum(), x, create_graph=True)[0]
             features = features + 0.01 * slopes.abs().sum((1, 2, 3))[:, None]

@@ -66,11 +66,15 @@ class Trial:
         self._plain_outcomes: dict[tuple[int, int], _Outcome] = {}
 
     def form(self, mixed: bool) -> Acceleration:
-        """See how each parameter is used in a pass of each mode, and store it to suit."""
-        samples = self.batch_sizes[0][0]
-        uses = _Uses(samples)
-        for mode in (Mode.PREDICT, Mode.TRAIN):
-            with self._seeded(), self.plain.loaded(self.starts[:1], mode) as model, torch.no_grad(), uses:
+        """See how each parameter is used in a pass of each mode, and store it to suit.
+
+        The passes differ in size, so that a table's rows cannot be taken for the samples.
+        """
+        uses = _Uses()
+        for mode, samples in zip((Mode.PREDICT, Mode.TRAIN), self.batch_sizes[0]):
+            uses.samples = samples
+            autograd = torch.set_grad_enabled(mode is Mode.TRAIN)
+            with autograd, self._seeded(), self.plain.loaded(self.starts[:1], mode) as model, uses:
                 model.forward(self._inputs(samples))
         layout = self.network.layout
         by_name = {slot.name: uses.of[id(self.network.tensors[slot.name])] for slot in layout.parameters}
@@ -189,9 +193,10 @@ Use = Window | str
 class _Uses(TorchFunctionMode):
     """This notes each use of each parameter."""
 
-    def __init__(self, samples: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.samples = samples
+        self.samples = 0
+        """The pass under way has this many."""
         self.of: dict[int, list[Use]] = defaultdict(list)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -21,7 +21,7 @@ from fedray.models.building import Preprocessing
 from fedray.models.recipe import Recipe
 from fedray.models.settings import OutputKind
 from fedray.models.tensors import kept_layout, named_tensors, natural_layout
-from fedray.training.departures import each_axis
+from fedray.training.departures import Departures, each_axis
 from fedray.training.facts import ModelFacts
 from fedray.training.network import Mode, Network
 
@@ -80,7 +80,7 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
             with network.in_mode(Mode.PREDICT), watch, torch.no_grad():
                 _check_shape(outputs.main_output(module(images.clone())), samples, model.recipe.classes)
             with network.in_mode(Mode.TRAIN, trained):
-                with watch:
+                with watch, Departures(network.batch_counters(), records_statistics=True):
                     output = outputs.main_output(module(images.clone()))
                 _check_shape(output, samples, model.recipe.classes)
                 kind = outputs.kind_of(output)
@@ -157,7 +157,7 @@ def _naming_the_size(model: BuiltModel, network: Network) -> Iterator[None]:
         size = model.preprocessing.size
         for side in _USUAL_SIDES if len(size) == 2 else _USUAL_SIDES[:3]:
             try:
-                with network.in_mode(Mode.TRAIN), torch.no_grad():
+                with network.in_mode(Mode.TRAIN):
                     model.module(model.noise(2, side))
             except Exception:  # This size does not suit it either.
                 continue

@@ -29,7 +29,7 @@ _SEE_MEMORY = (
 )
 _LEAVE_PYTORCH = (
     "numpy tolist __array__ __cuda_array_interface__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__ "
-    "apply_ map_ map2_"
+    "apply_ map_ map2_ tensor_split"
 )
 _REFUSED_NAMES = {*_SEE_AUTOGRAD.split(), *_SEE_MEMORY.split(), *_LEAVE_PYTORCH.split()}
 _VIEW_OR_COPY = {
@@ -54,6 +54,7 @@ def allowed_functions() -> frozenset[Callable]:
     own = {func for group in overrides.get_overridable_functions().values() for func in group}
     own |= {func for func in overrides.get_ignored_functions() if callable(func)}
     own |= {torch._assert, torch._C._nn.scaled_dot_product_attention}  # type: ignore[attr-defined]
+    own -= {torch.batch_norm, torch.native_batch_norm, torch.instance_norm}  # These would bypass their folded forms.
     return frozenset(func for func in own if name_of(func) not in _REFUSED_NAMES)
 
 

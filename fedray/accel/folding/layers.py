@@ -94,6 +94,7 @@ FOLDED_FORMS: dict[Callable, Callable] = {
     functional.linear: _linear,
     functional.batch_norm: norms.batch_norm,
     functional.group_norm: norms.group_norm,
+    functional.instance_norm: norms.instance_norm,
     functional.layer_norm: norms.layer_norm,
     Tensor.view: _view,
 }

@@ -48,6 +48,17 @@ def layer_norm(
     return out.reshape(input.shape)
 
 
+def instance_norm(folding: Folding, func: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    x = _safe_on_one_row(input)
+    out = func(x, *args, **kwargs)
+    return out if x is input else out.view(input.shape)
+
+
+def _safe_on_one_row(x: Tensor) -> Tensor:
+    """On a single image whose channels lie last in memory, PyTorch's BatchNorm can give wrong gradients."""
+    return x.flatten(2) if len(x) == 1 and x.dim() > 3 else x
+
+
 def batch_norm(
     folding: Folding,
     func: Callable,
@@ -76,7 +87,7 @@ def batch_norm(
         return folding.lazily(FusedLayers(source, statistics))
     folding.materialise()
     # An image of one pixel has two sets of strides, and backward is ten times slower if its gradient has the other.
-    x = input.flatten(1) if input.is_cpu and input.shape[2:].numel() == 1 else input
+    x = input.flatten(1) if input.is_cpu and input.shape[2:].numel() == 1 else _safe_on_one_row(input)
     if counts is None:
         out = departures.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     else:

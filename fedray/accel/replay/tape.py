@@ -26,6 +26,8 @@ _MOVING = {_aten.lift_fresh, _aten.resize_, _aten.resize_as_, _aten.set_}
 """These operations bring in memory from Python, or move a tensor to other memory."""
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CACHE_LINE_BYTES = 64
+_STALE = 99
+"""This stands for whatever an earlier operation left in the scratch memory."""
 
 
 @dataclass
@@ -62,11 +64,8 @@ class _Operation(NamedTuple):
     kwargs: dict
     results: list
     """This is empty unless the call made new tensors."""
-    results_fill_storage: bool
-    """This is false for a mean loss, which lies in the memory of its terms.
-
-    As an `out=` argument, such a result would be given that much memory again, and overwrite its neighbours.
-    """
+    out_variant: "_OutVariant | None"
+    """This overload has been seen to write the same results into given tensors."""
 
 
 class Tape(TorchDispatchMode):
@@ -128,8 +127,8 @@ class Tape(TorchDispatchMode):
             self._assign_span(tensor.untyped_storage())
         writes_in_place = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
         if writes_in_place or (new_tensors and op.overloadpacket not in _ONLY_ALLOCATING):
-            fill_storage = all(len(tensor.untyped_storage()) <= tensor.nbytes for tensor in new_tensors)
-            self._record(op, args, kwargs, results if new_tensors else [], fill_storage)
+            variant = _checked_out_variant(op, args, kwargs, results) if new_tensors else None
+            self._record(op, args, kwargs, results if new_tensors else [], variant)
         return result
 
     def _assign_span(self, storage: torch.UntypedStorage) -> None:
@@ -145,11 +144,13 @@ class Tape(TorchDispatchMode):
         weakref.finalize(storage, self._spans.pop, id(storage), None).atexit = False
 
     def _record_kernel(self, kernel: Callable, args: tuple) -> None:
-        self._record(kernel, args, kwargs={}, results=[], fill_storage=True)
+        self._record(kernel, args, kwargs={}, results=[], variant=None)
 
-    def _record(self, function: Callable, args: tuple, kwargs: dict, results: list, fill_storage: bool) -> None:
+    def _record(
+        self, function: Callable, args: tuple, kwargs: dict, results: list, variant: "_OutVariant | None"
+    ) -> None:
         args, kwargs, results = tree_map_only(Tensor, self._locate, (args, kwargs, results))
-        self._operations.append(_Operation(function, args, kwargs, results, fill_storage))
+        self._operations.append(_Operation(function, args, kwargs, results, variant))
 
     def _locate(self, tensor: Tensor) -> _Location:
         storage = tensor.untyped_storage()
@@ -179,8 +180,7 @@ class Tape(TorchDispatchMode):
             return functools.partial(results[0].fill_, 1)
         if op.overloadpacket in _COPIES:
             return functools.partial(results[0].copy_, args[0])
-        variant = _out_variant(op) if operation.results_fill_storage else None
-        if variant and len(variant.out_names) == len(results) and all(isinstance(out, Tensor) for out in results):
+        if variant := operation.out_variant:
             return functools.partial(variant.op._op, *args, **kwargs, **dict(zip(variant.out_names, results)))
 
         def run_and_copy() -> None:
@@ -203,6 +203,26 @@ def _can_replay(op: Any, tensors: list[Tensor]) -> bool:
 class _OutVariant(NamedTuple):
     op: Any
     out_names: list[str]
+
+
+def _checked_out_variant(op: Any, args: tuple, kwargs: dict, results: list) -> _OutVariant | None:
+    """Return the overload that writes to given tensors, if it gives these very results.
+
+    Some do not for every memory order. BatchNorm's, for one, miscomputes the mean of an input that is not contiguous.
+    """
+    variant = _out_variant(op)
+    if variant is None or len(variant.out_names) != len(results):
+        return None
+    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    # A mean loss lies in the memory of its terms. As `out=`, it would be given that much again, over its neighbours.
+    if not all(isinstance(result, Tensor) and len(result.untyped_storage()) <= result.nbytes for result in results):
+        return None
+    if op.overloadpacket is _aten.native_batch_norm:  # It moves the running statistics, though its schema denies it.
+        args = (*args[:3], *(None if running is None else running.clone() for running in args[3:5]), *args[5:])
+    outs = [result.new_empty_strided(result.shape, result.stride()).fill_(_STALE) for result in results]
+    variant.op._op(*args, **kwargs, **dict(zip(variant.out_names, outs)))
+    return variant if all(map(torch.equal, outs, results)) else None
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedray.accel.folding import gpu_forms
+from fedray.training.departures import repeatable_max_pool3d
 
 
 def test_convolution_as_one_product():
@@ -33,7 +34,7 @@ def test_volumes_pooled_in_two_passes_give_ties_to_the_same_voxel():
         options = (draw(2, 3, 3), draw(1, 2, 3), draw(0, 1, 3), draw(1, 2, 3), bool(draw(0, 1)))
         x = torch.randint(3, (draw(1, 3), draw(1, 4), *draw(5, 8, 3)))
         assert_same_function(
-            lambda x: gpu_forms.max_pool3d(x, options[:4], options[4]), lambda x: functional.max_pool3d(x, *options), x
+            lambda x: repeatable_max_pool3d(x, *options), lambda x: functional.max_pool3d(x, *options), x
         )
 
     for seed in range(60):

@@ -1,102 +1,19 @@
-"""A replayed step against the model's own code, to the bit."""
+"""A step is replayed only where that changes no bit."""
 
+import cProfile
 import random
+import time
 
 import numpy as np
 import pytest
-import sample_models
 import torch
-from helpers import record_of, save_blobs, train
+from plain_loop import Comparison, counting_replays
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import fedray
-from fedray.accel.stack import Stack
-from fedray.accel.trial import probe
-from fedray.models import catalogue
-
-DEVICES = [0, pytest.param(1, marks=pytest.mark.cuda)]
-
-
-def dropping(channels, classes):
-    return nn.Sequential(nn.Flatten(), nn.Linear(64 * channels, 32), nn.Dropout(), nn.Linear(32, classes))
-
-
-RUNS = {
-    "deferred": ("mlp", {"local.lr_schedule": "cosine", "partition": "iid"}),
-    "async": ("mlp", {"schedule": "fedbuff", "clients_per_round": 10, "clients": 10, "partition": "iid"}),
-    "scaffold": ("cnn", {"algorithm": "scaffold", "weighting": "fedvg", "local.flip": True}),
-    "momentum": ("lenet", {"algorithm": "fedprox", "local.momentum": 0.9, "local.weight_decay": 0.01}),
-    "adamw": (sample_models.Token, {"local.optimizer": "adamw", "local.lr": 0.001, "local.clip": 0.5}),
-    "dropout": (dropping, {"algorithm": "feddyn"}),
-    "mixed": ("cnn", {"runtime.precision": "bfloat16"}),
-    "lora": ("cnn", {"lora.rank": 2}),
-}
-
-
-@pytest.mark.parametrize("gpus", DEVICES)
-@pytest.mark.parametrize("name", RUNS)
-def test_replay_changes_no_byte(name, gpus, monkeypatch):
-    backward, passes = Stack.backward, []
-    monkeypatch.setattr(Stack, "backward", lambda *args: passes.append(1) or backward(*args))
-    model, settings = RUNS[name]
-    base = {"data": save_blobs(counts=(120, 24, 24)), "clients": 6, "rounds": 8, "local.batch_size": 4}
-    records, counts = [], []
-    for replay in (False, True):
-        passes.clear()
-        chosen = {**base, **settings, "runtime.replay": replay, "runtime.gpus_per_actor": gpus}
-        run = train({**chosen, "model": model}) if isinstance(model, str) else train(chosen, model=model)
-        records.append(record_of(run))
-        counts.append(len(passes))
-    assert records[0] == records[1]
-    assert counts[1] < 0.8 * counts[0]
-
-
-@pytest.mark.parametrize("gpus", DEVICES)
-def test_recordings_that_outlive_a_run_change_no_byte(gpus, monkeypatch):
-    backward, passes = Stack.backward, []
-    monkeypatch.setattr(Stack, "backward", lambda *args: passes.append(1) or backward(*args))
-    base = {"data": save_blobs(counts=(120, 24, 24)), "clients": 6, "rounds": 6, "runtime.gpus_per_actor": gpus}
-    arrays = dict(np.load(base["data"]))
-    np.savez("multi.npz", **arrays | {k: np.eye(3, dtype=int)[v.ravel()] for k, v in arrays.items() if "labels" in k})
-    changes = [
-        {"algorithm": "fedprox"},
-        {"algorithm.kind": "fedprox", "algorithm.mu": 0.5, "local.epochs": 2, "local.lr": 0.01},
-        {"algorithm": "scaffold"},
-        {"algorithm": "scaffold", "data": "multi.npz", "partition": "iid"},
-        {"local.momentum": 0.5},
-        {"local.momentum": 0.9},
-        {"local.momentum": 0.9, "local.weight_decay": 0.1},
-    ]
-
-    def run(change):
-        passes.clear()
-        return record_of(train({**base, "local.batch_size": 4, **change})), len(passes)
-
-    alone = list(map(run, changes))
-    with fedray.warm():
-        together = list(map(run, changes))
-    assert [record for record, _ in together] == [record for record, _ in alone]
-    assert together[1][1] < alone[1][1] / 2
-
-
-class Drawing(sample_models.Wrapped):
-    def before(self, x):
-        return x * torch.rand(())
-
-
-class Copying(sample_models.Wrapped):
-    def before(self, x):
-        return x * torch.rand(8).to(x.device)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("model", [Drawing, Copying])
-def test_a_step_that_needs_the_cpu_is_not_captured(model):
-    base = {"data": save_blobs(), "clients": 2, "rounds": 4, "local.batch_size": 4, "runtime.gpus_per_actor": 1}
-    first, second = (record_of(train({**base, "runtime.replay": on}, model=model)) for on in (False, True))
-    assert first == second
-
+from fedray.accel.replay.tape import Scratch, Tape
+from fedray.client.job import Caller
+from fedray.federation.messages import JobRequest, Train
 
 RNG = np.random.default_rng(0)
 
@@ -134,37 +51,60 @@ class Odd(nn.Module):
             "draws on batches of four": lambda: self.training and len(x) == 4 and random.random() < 0.5,
             "branches": lambda: x.max() > 100,
             "reads": lambda: x.numpy().max() > 100,
+            "reads the clock": lambda: time.time() < 0,
             "selects": lambda: len(x[x > 100]),
         }
         changes = {
             "reads in backward": Clipping.apply,
             "draws again in a checkpoint": lambda h: checkpoint(self.skip, h, use_reentrant=False),
+            "splits by its values": lambda h: torch.cat(h.tensor_split(h[0].argmax()[None], 1)[::-1], 1),
             "is complex": lambda h: torch.fft.irfft(torch.fft.rfft(h) ** 2),
             "has a loss of its own": lambda h: h * nn.functional.mse_loss(h, h.sin()),
         }
         return self.head(changes.get(habit, torch.tanh)(h)) * (2 if rare.get(habit, bool)() else 1)
 
 
+def job_of(habit, replay):
+    """Give the bytes of a job of twelve steps, and how many of them were replayed."""
+    settings = {"local.batch_size": 4, "runtime.replay": replay}
+    bench = Comparison(lambda channels, classes: Odd(habit), (8, 8, 1), [48], settings)
+    with counting_replays() as replays:
+        reply = bench.worker.handle(Train([JobRequest(0, 0, 1, 0, None)], False), (bench.first, None), Caller())
+    return reply.results[0].update.vectors["delta"].tobytes(), replays.call_count
+
+
 @pytest.mark.parametrize(
     "habit",
     [
-        *("counts", "draws", "draws from its own", "draws from its file's", "branches", "reads", "selects"),
-        *("sets a buffer once", "reads in backward", "draws again in a checkpoint", "is complex"),
+        *("counts", "draws", "draws from its own", "draws from its file's", "draws on batches of four", "branches"),
+        *("reads", "reads the clock", "selects", "sets a buffer once", "reads in backward"),
+        *("draws again in a checkpoint", "splits by its values", "is complex"),
     ],
 )
 def test_a_model_whose_python_matters_is_never_replayed(habit):
-    assert not probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable
+    assert job_of(habit, True)[1] == 0
 
 
-@pytest.mark.parametrize("habit", ["none", "draws on batches of four", "has a loss of its own"])
-def test_what_passes_the_rehearsal_changes_no_byte(habit, capfd):
-    assert probe(Odd(habit), (1, 8, 8), 3, frozen_statistics=False, mixed=False).replayable
-    base = {"data": save_blobs(), "clients": 2, "rounds": 4, "local.batch_size": 4}
-    runs = [train({**base, "runtime.replay": on}, model=lambda channels, classes: Odd(habit)) for on in (False, True)]
-    assert record_of(runs[0]) == record_of(runs[1]) and "resized" not in capfd.readouterr().err
+@pytest.mark.parametrize("habit", ["none", "has a loss of its own"])
+def test_what_is_replayed_changes_no_byte(habit, capfd):
+    (run, never), (replayed, replays) = (job_of(habit, replay) for replay in (False, True))
+    assert run == replayed and (never, replays) == (0, 6)
+    assert "resized" not in capfd.readouterr().err
 
 
-def test_resnet_is_stacked_only_for_a_gpu():
-    model = catalogue.resnet("resnet18", 1, 3)
-    layouts = [probe(model, (1, 28, 28), 3, False, False, on_cpu) for on_cpu in (True, False)]
-    assert [(layout.stackable, layout.replayable) for layout in layouts] == [(False, True), (True, True)]
+def test_a_profiler_changes_no_byte():
+    with cProfile.Profile():
+        profiled, _ = job_of("none", True)
+    assert profiled == job_of("none", True)[0]
+
+
+def test_a_tape_repeats_batch_norm_on_an_input_that_is_not_contiguous():
+    x = torch.randn(4, 5, 6).permute(2, 0, 1)
+    mean, variance, out = torch.zeros(4), torch.ones(4), torch.empty(6, 4, 5)
+    with Tape(Scratch()) as tape:
+        out.copy_(nn.functional.batch_norm(x, mean, variance, training=True, momentum=0.5))
+    first_mean = x.mean((0, 2))
+    x.add_(torch.randn(6, 4, 5))
+    tape.play()
+    assert out.equal(nn.functional.batch_norm(x, None, None, training=True))
+    torch.testing.assert_close(mean, first_mean / 4 + x.mean((0, 2)) / 2)

@@ -109,7 +109,8 @@ def _tell_what_went_wrong(
 def _unfinished(history: Sequence[Record], failure: str | None) -> str:
     played = counted(len(history), "round")
     if failure:
-        return f"The run failed after {played}, and has no result. {failure}"
+        when = f"after {played}" if history else "in its first round"
+        return f"The run failed {when}, and has no result. {failure}"
     return f"The run has no result: it failed, was stopped or is still going. It has played {played}."
 
 

@@ -64,5 +64,5 @@ def test_a_failed_run_has_a_page_that_says_so():
     with pytest.raises(fedray.RunError):
         train({**REPORTED, "local.lr": 1e12})
     answer = answer_of(PAGE)
-    assert answer.startswith("The run failed after") and "Lower local.lr" in answer
+    assert answer.startswith("The run failed in its first round") and "Lower local.lr" in answer
     assert answer_of(write_report(RunFolder(Path("run")))) == answer

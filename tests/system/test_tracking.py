@@ -300,9 +300,9 @@ def test_a_server_that_is_busy_for_a_moment_gets_everything(proxy, capsys):
     asked = set()
 
     def refuse_each_once(method, path, body):
-        if (path, body) not in asked and method != "PATCH":  # MLflow's client repeats any other request.
+        if (path, body) not in asked:
             asked.add((path, body))
-            return 429 if len(asked) % 2 else 503
+            return 429 if method == "POST" else 503  # After a 503, MLflow will not ask again to create something.
         return None
 
     proxy.rule = refuse_each_once

@@ -110,8 +110,8 @@ class Outcome:
     fallbacks: set[str] = field(default_factory=set)
     touchy_jobs: int = 0
     """In so many jobs, a nudge of the first weights moved the loop's own result by more than the tolerance."""
-    looseness: list[float] = field(default_factory=list, repr=False)
-    """In each job, each parameter that moved was allowed an error of this share of its change."""
+    errors: list[float] = field(default_factory=list, repr=False)
+    """In each job, each parameter that the loop moved was off by this share of its change."""
 
 
 class Comparison:
@@ -205,7 +205,7 @@ class Comparison:
                 break
         multiples = {name: f"{errors[name] / limits[name]:.3g} times the limit" for name in sorted(wrong)}
         assert not wrong, f"{request}, {self.outcome}: {multiples}"
-        self.outcome.looseness += [limits[name] / change for name, change in changes.items() if change]
+        self.outcome.errors += [errors[name] / change for name, change in changes.items() if change]
 
     def _loop(self, request, start, memory, nudging=None):
         """Give the state dict before and after a job, each with a loss."""

@@ -19,6 +19,13 @@ def normed(channels, classes, dropout=0.0):
     return nn.Sequential(*layers, nn.Linear(36, 12), nn.Tanh(), nn.Dropout(dropout), nn.Linear(12, classes))
 
 
+def linear(channels, classes):
+    layer = nn.Linear(64 * channels, classes)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(nn.Flatten(), layer)
+
+
 def noisy(channels, classes):
     return normed(channels, classes, dropout=0.3)
 

@@ -24,5 +24,7 @@ def failing_safe() -> Iterator[None]:
     except (Unsupported, MemoryError, torch.OutOfMemoryError):
         raise  # Falling back for want of memory would make a run's bytes depend on the machine.
     except Exception as error:
+        if isinstance(error.__cause__, Unsupported):  # PyTorch wraps what is raised inside an autograd.Function.
+            raise error.__cause__ from None
         first_line = str(error).partition("\n")[0][:120]
         raise Unsupported(f"it fails in the accelerator's form ({type(error).__name__}: {first_line})") from error

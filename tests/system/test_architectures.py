@@ -43,7 +43,7 @@ ARCHITECTURES = TORCHVISION | TIMM
 QUICK = {
     ("resnet18", False),
     ("resnet18", True),
-    ("squeezenet1_1", False),
+    ("mobilenet_v3_small", False),
     ("vit_tiny_patch16_224", False),
     ("vit_tiny_patch16_224", True),
     ("convnext_atto", False),
@@ -51,21 +51,27 @@ QUICK = {
 
 
 def architecture(name, channels, classes):
-    """Dropout is turned off, since the accelerator draws other masks than a plain loop does.
-
-    BatchNorm gets a large epsilon. On so few pixels it would otherwise blow rounding up into whole percents.
-    """
+    """Give a model in which every layer counts, as it does after some training."""
     import timm
     import torchvision
 
     torch.manual_seed(0)
     build = torchvision.models.get_model if name in TORCHVISION else timm.create_model
-    model = build(name, num_classes=classes, **ARCHITECTURES[name][1])
+    side, options = ARCHITECTURES[name]
+    model = build(name, num_classes=classes, **options)
+    for parameter in model.parameters():
+        if parameter.abs().max() <= 1e-4:
+            nn.init.normal_(parameter, std=0.1)
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
-            layer.p = 0.0
+            layer.p = 0.0  # The accelerator draws other masks than a plain loop does.
         elif isinstance(layer, nn.BatchNorm2d):
-            layer.eps = 0.1
+            # On so few pixels, one ReLU that falls the other way by rounding grows into whole percents.
+            # With these values few inputs are near a ReLU's kink, and no variance is near zero.
+            layer.eps = 0.01
+            nn.init.uniform_(layer.weight, 0.2, 0.3)
+            nn.init.uniform_(layer.bias, 0.4, 0.6)
+    torch.optim.swa_utils.update_bn([torch.rand(8, channels, side, side) * 2 - 1], model)
     return model
 
 
@@ -90,14 +96,19 @@ def test_an_architecture_trains_as_in_a_plain_loop(name, lora):
     if not LONG and (name, lora) not in QUICK:
         pytest.skip("FEDRAY_TEST_LONG=1 runs it")
     side = ARCHITECTURES[name][0]
-    settings = {"local.batch_size": 4, "local.lr": 0.01, **({"lora.rank": 2} if lora else {})}
+    settings = {"local.batch_size": 8, "local.lr": 0.002, **({"lora.rank": 2} if lora else {})}
     factory = functools.partial(architecture, name)
-    comparison = Comparison(factory, (side, side, 3), [11, 5], settings, reference=lambda: copy.deepcopy(model))
+    comparison = Comparison(factory, (side, side, 3), [22, 14], settings, reference=lambda: copy.deepcopy(model))
     model = factory(3, CLASSES)
     if lora:
         model = with_adapters(model, {slot.name for slot in comparison.layout.parameters})
+        # Each B starts at zero, which would leave each A with next to no gradient.
+        first = comparison.first.parameters
+        first[first == 0] = np.random.default_rng(0).normal(0, 0.02, np.sum(first == 0))
     outcome = comparison.play(rounds=1)
-    print("OUTCOME", name, lora, outcome, np.quantile(outcome.looseness, [0.1, 0.5, 0.75, 0.9]).round(4))
+    assert outcome.form != "plain" and not outcome.fallbacks, outcome
+    # The comparison forgives what rounding can explain, and here that must not have been much.
+    assert np.quantile(outcome.errors, 0.25) < 1e-3 and np.quantile(outcome.errors, 0.75) < 0.02
 
 
 @pytest.mark.parametrize("decay", [0, 0.1])

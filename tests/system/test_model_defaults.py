@@ -1,5 +1,6 @@
 """Ordinary models train as they come, and a run keeps and says what is needed to use its model."""
 
+import io
 import json
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import QUICK, blobs, cli, model_bytes, refusal, save_blobs, train
+from helpers import MODELS, QUICK, blobs, cli, model_bytes, refusal, save_blobs, train
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
@@ -149,7 +150,7 @@ def test_a_hugging_face_image_model_trains_as_it_comes(model, lora):
 
 
 def test_a_vit_that_would_see_a_corner_of_the_image_is_refused():
-    settings = small(shape=(28, 28), model={"name": "timm/test_vit"}, rounds=1)
+    settings = small(shape=(28, 28), model="timm/vit_tiny_patch16_224", rounds=1)
     assert "model.input_size: the model's patches leave 12 of an image's 28 rows" in refusal(settings)
     run = train({**settings, "model": {"name": "timm/test_vit", "input_size": 32}})
     images = np.zeros((2, 28, 28), np.uint8)
@@ -168,7 +169,7 @@ def with_subclasses(channels, classes):
     from timm.layers import Conv2dSame, StdConv2d
 
     convolutions = [Conv2dSame(channels, 4, 3, stride=2), StdConv2d(4, 4, 3), nn.Conv2d(4, 5, 1)]
-    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(20, classes))
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(80, classes))
 
 
 class TwoOfOneName(nn.Module):
@@ -206,19 +207,17 @@ class Misspelt(fedray.Algorithm):
         return fedray.Correction(pull=1.0)
 
 
-class Misnamed(fedray.Weighting):
-    def score(self, update):
-        return 1.0
+class Misnamed(fedray.Algorithm):
+    def correction(self, work):
+        return fedray.Correction(pull=1.0)
 
-    def scores(self, update):
-        return 2.0
+    def messages(self, delta, work):
+        return np.sign(delta)
 
 
-@pytest.mark.parametrize(
-    ("settings", "hook"), [({"algorithm": Misspelt}, "correction"), ({"weighting": Misnamed}, "score")]
-)
-def test_a_method_that_nothing_would_call_is_refused_with_the_nearest_hook(settings, hook):
-    assert f"Did you mean {hook}?" in refusal(settings)
+@pytest.mark.parametrize(("algorithm", "hook"), [(Misspelt, "correction"), (Misnamed, "message")])
+def test_a_method_that_nothing_would_call_is_refused_with_the_nearest_hook(algorithm, hook):
+    assert f"Did you mean {hook}?" in refusal({"algorithm": algorithm})
 
 
 PRETRAINED = {"model.name": "resnet18", "model.pretrained": True}
@@ -254,50 +253,42 @@ class Turncoat(fedray.ServerOptimiser):
 
 
 def collapsing(**settings):
-    return small(server=Turncoat, rounds=5, **{"evaluate.best_by": "loss"}) | settings
-
-
-def linear(channels, classes):
-    return Finished(classes, lambda logits: logits)
-
-
-LINEAR = f"{__file__}:linear"
+    return small(model=f"{MODELS}:linear", server=Turncoat, rounds=5, **{"evaluate.best_by": "loss"}) | settings
 
 
 def test_the_best_rounds_model_is_saved_and_used():
-    run, shorter = (train(collapsing(model=LINEAR, rounds=rounds)) for rounds in (5, 2))
+    run, shorter = (train(collapsing(rounds=rounds)) for rounds in (5, 2))
     assert run["best_round"] == 2 and (run["best_test_accuracy"], run["test_accuracy"]) == (1, 0)
     assert (run.folder / "best.safetensors").read_bytes() == model_bytes(shorter) != model_bytes(run)
     torch.testing.assert_close(run.best_model.state_dict(), shorter.model.state_dict(), rtol=0, atol=0)
     images, _ = blobs(24, seed=2)
     np.testing.assert_array_equal(chances(run, images, best=True), chances(shorter, images))
-    cli("predict", run.folder, "blobs.npz", "--best", "--output", "best.csv")
-    np.testing.assert_allclose(pd.read_csv("best.csv").iloc[:, 2:], chances(shorter, images), atol=1e-4)
+    printed = cli("predict", run.folder, "blobs.npz", "--best").stdout
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(printed)).iloc[:, 2:], chances(shorter, images), atol=1e-4)
 
 
 @pytest.mark.parametrize(("every", "last_round"), [(1, 5), (2, 8)])
 def test_patience_counts_evaluations_with_no_gain_and_across_a_resume(every, last_round):
     settings = collapsing(rounds=30, **{"stop.patience": 3, "evaluate.every": every})
-    whole = train(settings, model=linear)
+    whole = train(settings)
     assert (whole["rounds"], whole["best_round"], whole["stopped_by"]) == (last_round, 2, "patience")
-    stopped = train(settings, model=linear, on_round=lambda record: record["round"] == 4)
+    stopped = train(settings, on_round=lambda record: record["round"] == 4)
     assert "stopped_by" not in stopped
     for _ in range(2):
-        resumed = fedray.resume(stopped.folder, model=linear, quiet=True)
+        resumed = fedray.resume(stopped.folder, quiet=True)
         assert (resumed["rounds"], resumed["stopped_by"]) == (last_round, "patience")
         for name in ("model.safetensors", "best.safetensors"):
             assert (resumed.folder / name).read_bytes() == (whole.folder / name).read_bytes()
-    longer = fedray.resume(stopped.folder, {"stop.patience": 4}, model=linear, quiet=True)
+    longer = fedray.resume(stopped.folder, {"stop.patience": 4}, quiet=True)
     assert longer["rounds"] == last_round + every
 
 
-@pytest.mark.parametrize("quiet", [False, True])
-def test_a_last_model_that_has_collapsed_is_called_that(quiet, capsys):
-    fedray.run(QUICK, collapsing(), model=linear, quiet=quiet)
+def test_a_last_model_that_has_collapsed_is_called_that(capsys):
+    fedray.run(QUICK, collapsing())
     said = " ".join(capsys.readouterr().err.split())
     assert "far below the best: its test accuracy is 0.000, where round 2 had 1.000" in said
     assert "no better than a constant: its test accuracy is 0.000" in said and "commonest class gets 0.333" in said
-    fedray.run(QUICK, collapsing(rounds=2), model=linear, quiet=quiet)
+    fedray.run(QUICK, collapsing(rounds=2))
     assert "The last model" not in capsys.readouterr().err
 
 
@@ -327,7 +318,7 @@ def test_class_counts_follow_the_size_of_the_data():
         return np.random.default_rng(count).integers(256, size=(count, 4, 4), dtype=np.uint8), np.arange(count) % 1000
 
     data = {"train": split(200_000), "val": split(1000), "test": split(1001)}
-    settings = {"model": "mlp", "clients": 100_000, "partition.kind": "iid", "partition.min_size": 1, "rounds": 1}
+    settings = {"model": "mlp", "clients": 100_000, "partition.kind": "iid", "rounds": 1}
     path = train(settings, data=data).folder / "class_counts.json"
     assert path.stat().st_size < 3_000_000
     counts = json.loads(path.read_text())

@@ -125,7 +125,7 @@ class LearntCodebook(Codebook):
         self.learnt = nn.Embedding(8, 400)
 
     def between(self, features):
-        return features + self.decode(self.learnt.weight)[:, :12].sum(0).sin()
+        return features + self.decode(self.learnt.weight)[:, :12].mean(0).sin()
 
 
 class HookedInItsFirstStep(Base):

@@ -37,6 +37,6 @@ def test_random_models_train_as_in_a_plain_loop():
     assert replayed["alone"] >= 0.15 * COUNT
     assert forms["plain"] >= 0.05 * COUNT
     assert touchy <= 0.05 * jobs
-    assert np.quantile(np.concatenate([outcome.looseness for outcome in outcomes]), 0.8) < 0.005
+    assert np.quantile(np.concatenate([outcome.errors for outcome in outcomes]), 0.9) < 1e-3
     # The trial sees only the branches that it takes. So the guard must refuse a model before its numbers do.
     assert not {case.seed: outcome.reason for case, outcome in zip(cases, outcomes) if "in a trial" in outcome.reason}

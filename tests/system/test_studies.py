@@ -73,10 +73,8 @@ def test_costs_and_curves_follow_the_metric_and_name_their_cell():
 
 
 def test_a_failed_run_shows_as_failed_and_nothing_is_run_twice(capsys):
-    plan = {
-        "methods": {"FedAvg": {}, "Wild": {"local.lr": 1e12, "model": "mlp", "clients_per_round": 3}},
-        "seeds": [0, 1],
-    }
+    wild = {"local.lr": 1e12, "model": "mlp", "clients": 6, "clients_per_round": 3}
+    plan = {"methods": {"FedAvg": {}, "Wild": wild}, "seeds": [0, 1]}
     result = compare(**plan)
     warnings = capsys.readouterr().err
     assert "No difference can be significant" in warnings and "Wild, seed 1: Round " in warnings

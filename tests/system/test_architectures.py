@@ -37,7 +37,7 @@ TIMM = {
     "mobilevit_xxs": (32, {}),
     "edgenext_xx_small": (32, {}),
     "test_nfnet": (32, {}),
-    "ghostnet_050": (32, {}),
+    "ghostnet_050": (32, {"drop_rate": 0.0}),
 }
 ARCHITECTURES = TORCHVISION | TIMM
 QUICK = {

@@ -47,18 +47,27 @@ def images_and_labels(count, shape, seed):
 
 @contextlib.contextmanager
 def one_row_rule(model):
-    """This is fedray's one departure: on a single row, BatchNorm uses its running statistics and leaves them alone."""
+    """This is fedray's departure: on a single row, BatchNorm uses its running statistics and leaves them alone.
+
+    A single row and its gradient are also made contiguous, without which PyTorch's norms give wrong gradients.
+    """
+
+    def contiguous(tensor):
+        return tensor.flatten().view(tensor.shape) if len(tensor) == 1 else tensor
 
     def before(layer, inputs):
         layer.was_training = layer.training
-        layer.training = layer.training and (len(inputs[0]) > 1 or not layer.track_running_stats)
+        if len(inputs[0]) == 1 and isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.track_running_stats:
+            layer.training = False
+        return contiguous(inputs[0])
 
     def after(layer, inputs, output):
         layer.training = layer.was_training
+        return contiguous(output)
 
     with contextlib.ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if isinstance(layer, nn.modules.batchnorm._NormBase):
                 hooks.enter_context(layer.register_forward_pre_hook(before))
                 hooks.enter_context(layer.register_forward_hook(after))
         yield

@@ -1,4 +1,4 @@
-"""Every trainer departs from PyTorch's own functions in these two places, and in no other."""
+"""Every trainer departs from PyTorch's own functions in these places, and in no other."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,6 +26,8 @@ class Departures(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.batch_norm:
             return self.batch_norm(*args, **(kwargs or {}))
+        if func is functional.instance_norm:
+            return safe_on_one_image(func, *args, **(kwargs or {}))
         if func is functional.max_pool3d and args[0].is_cuda and args[0].dim() == 5:
             return repeatable_max_pool3d(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
@@ -46,12 +48,23 @@ class Departures(TorchFunctionMode):
             training = False
             self.uncount(running_mean, 1)
         momentum = momentum if self.records_statistics else 0.0
-        return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        arguments = (running_mean, running_var, weight, bias, training, momentum, eps)
+        return safe_on_one_image(functional.batch_norm, input, *arguments)
 
     def uncount(self, running_mean: Tensor | None, batches: Tensor | int) -> None:
         """Take back the batch that a BatchNorm layer counted just before it called its function."""
         if (counter := self.batch_counters.get(id(running_mean))) is not None:
             counter.sub_(batches).clamp_(min=0)
+
+
+def safe_on_one_image(norm: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Give BatchNorm or InstanceNorm a single image as a sequence of pixels.
+
+    On the CPU, PyTorch's backward pass is wrong if only one of that image and its gradient has its channels last.
+    """
+    if len(input) == 1 and input.dim() > 3:
+        return norm(input.flatten(2), *args, **kwargs).view(input.shape)
+    return norm(input, *args, **kwargs)
 
 
 def repeatable_max_pool3d(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from fedray.base.determinism import borrow
 from fedray.base.errors import RunError
@@ -107,7 +108,8 @@ class _OwnModule(LoadedModels):
         self.network = trainer.network
         self.parameters = [self.network.tensors[slot.name] for slot in self.network.layout.parameters]
         self.departures: contextlib.AbstractContextManager = contextlib.nullcontext()
-        if self.network.device.type == "cuda" or any(True for _ in self.network.module.buffers()):
+        may_normalise = any(isinstance(layer, _NormBase) or layer._buffers for layer in self.network.module.modules())
+        if may_normalise or self.network.device.type == "cuda":
             self.departures = Departures(self.network.batch_counters(), records_statistics=mode is Mode.TRAIN)
 
     def forward(self, inputs: Tensor, counts: Tensor | None = None) -> Tensor:

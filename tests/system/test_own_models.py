@@ -201,6 +201,26 @@ def test_a_last_batch_of_one_image_is_right_when_it_is_run_and_when_it_is_replay
     assert outcome.replays and not outcome.fallbacks and not outcome.touchy_jobs
 
 
+class NormedThenTokens(nn.Module):
+    """The gradient reaches the norm with its channels last. The mean of a normalised channel is always zero."""
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(channels, 6, 3)
+        self.norm = nn.InstanceNorm2d(6)
+        self.head = nn.Linear(6, classes)
+
+    def forward(self, images):
+        return self.head((self.norm(self.conv(images)).flatten(2).mT + 1).mean(1))
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_the_gradient_through_a_norm_of_one_image_is_right(accelerate):
+    run = train(small(rounds=1, **{"local.batch_size": 1, "runtime.accelerate": accelerate}), model=NormedThenTokens)
+    torch.testing.assert_close(run.model.conv.weight, NormedThenTokens(1, 3).conv.weight)
+
+
 class RarelyOdd(Base):
     def between(self, features):
         if len(features) == 1:

@@ -13,18 +13,24 @@ from plain_loop import Comparison
 COUNT = int(os.environ.get("FEDRAY_TEST_MODELS", 50))
 
 
-def outcome_of(case):
-    try:
-        comparison = Comparison(case.factory, case.shape, case.sizes, case.settings, outside=random_models.OUTSIDE)
-        return comparison.play(case.rounds, case.own_starts)
-    except Exception as error:
-        error.add_note(f"{case}\n{case.factory(channels=case.shape[-1], classes=3)}")
-        raise
+def outcomes_of(cases):
+    """A long run goes on past a failure, and raises them all at its end."""
+    outcomes, errors = [], []
+    for case in cases:
+        try:
+            comparison = Comparison(case.factory, case.shape, case.sizes, case.settings, outside=random_models.OUTSIDE)
+            outcomes.append(comparison.play(case.rounds, case.own_starts))
+        except Exception as error:
+            error.add_note(f"{case}\n{case.factory(channels=case.shape[-1], classes=3)}")
+            errors.append(error)
+    if errors:
+        raise ExceptionGroup(f"{len(errors)} of {len(cases)} models differ from the loop", errors)
+    return outcomes
 
 
 def test_random_models_train_as_in_a_plain_loop():
     cases = list(map(random_models.case, range(COUNT)))
-    outcomes = list(map(outcome_of, cases))
+    outcomes = outcomes_of(cases)
     forms = Counter(outcome.form for outcome in outcomes)
     replayed = Counter(outcome.form for outcome in outcomes if outcome.replays)
     fell_back = sum(bool(outcome.fallbacks) for outcome in outcomes)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedray.accel.folding.mode import Folding
 from fedray.accel.kernels.fused_layers import FusedLayers, can_fuse
 from fedray.accel.kernels.normalisation import Running, Statistics, by_channel, by_sample
+from fedray.training.departures import safe_on_one_image
 
 
 def group_norm(
@@ -49,14 +50,7 @@ def layer_norm(
 
 
 def instance_norm(folding: Folding, func: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    x = _safe_on_one_row(input)
-    out = func(x, *args, **kwargs)
-    return out if x is input else out.view(input.shape)
-
-
-def _safe_on_one_row(x: Tensor) -> Tensor:
-    """On a single image whose channels lie last in memory, PyTorch's BatchNorm can give wrong gradients."""
-    return x.flatten(2) if len(x) == 1 and x.dim() > 3 else x
+    return safe_on_one_image(func, input, *args, **kwargs)
 
 
 def batch_norm(
@@ -87,7 +81,7 @@ def batch_norm(
         return folding.lazily(FusedLayers(source, statistics))
     folding.materialise()
     # An image of one pixel has two sets of strides, and backward is ten times slower if its gradient has the other.
-    x = input.flatten(1) if input.is_cpu and input.shape[2:].numel() == 1 else _safe_on_one_row(input)
+    x = input.flatten(1) if input.is_cpu and input.shape[2:].numel() == 1 else input
     if counts is None:
         out = departures.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     else:

@@ -91,12 +91,12 @@ class Broken(Wrapped):
 
 class Lethal(Wrapped):
     def before(self, x):
-        return os._exit(1) if len(x) == 13 else x
+        return os._exit(1) if len(x) == 5 else x
 
 
 class HangsOnce(Wrapped):
     def before(self, x):
-        if len(x) == 13 and (marker := Path(os.environ["HANG_MARKER"])).exists():
+        if len(x) == 5 and (marker := Path(os.environ["HANG_MARKER"])).exists():
             marker.unlink()
             time.sleep(600)
         return x

@@ -47,7 +47,7 @@ def test_an_actor_out_of_the_arenas_reach_changes_no_byte(method):
             return ray.get(session.pool[1][0].server.__ray_call__.remote(function))
 
     def in_arena(actor):
-        return {actor.pool.arena.holds(state) for state in actor.server.clients.recent.values()}
+        return {actor.pool.arena.holds(state) for state in actor.server.client_states.recent.values()}
 
     settings = {**method, "model": "mlp", "compression": "topq", "rounds": 3, "runtime.stack": 2}
     wait_for(lambda: train(ON_RAY) and on_server(lambda actor: all(member.near for member in actor.pool.members)))
@@ -78,8 +78,8 @@ def test_what_a_dead_server_cancelled_does_not_hold_for_the_next():
 
 
 def thirteen(model, **more):
-    """Two clients of 13 images, the size of batch that the troubled models act on."""
-    data = {"data": save_blobs(counts=(26, 12, 12)), "clients": 2, "partition": "iid"}
+    """Two clients have 13 images each. No trial before the first round has their last batch of 5."""
+    data = {"data": save_blobs(counts=(26, 12, 12)), "clients": 2, "partition": "iid", "local.batch_size": 8}
     return {**ON_RAY, **data, "model": f"{MODELS}:{model}", **more}
 
 
@@ -149,7 +149,7 @@ def test_twenty_runs_some_failing_leave_resources_and_memory_where_they_began():
         except fedray.RunError:
             return False
 
-    assert list(map(attempt, range(4))) == [True, False, False, True]
+    assert list(map(attempt, range(8))) == [True, False, False, True] * 2
     before, free = memory(), ray.available_resources().get("CPU", 0)
     assert sum(map(attempt, range(20))) == 10
     assert memory() - before < 60e6 and ray.available_resources().get("CPU", 0) == free

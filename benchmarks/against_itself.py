@@ -14,6 +14,7 @@ from workloads import save
 
 import fedray
 from fedray.data.readers import sources
+from fedray.data.settings import Data
 from fedray.models import catalogue
 
 NO_EXTRAS = {"tracking.enabled": False, "tracking.report": False, "evaluate.every": 10**6}
@@ -106,7 +107,7 @@ def overheads(blood, scratch, repeats):
 
 
 def tiled(source, images, scratch):
-    splits, path = sources.read("data", source, None, None).splits, Path(scratch, f"tiled-{images}.npz")
+    splits, path = sources.read_images("data", Data(name=source)).splits, Path(scratch, f"tiled-{images}.npz")
     sizes = {"train": images, "val": images // 10, "test": images // 10}
     save(path, {name: splits[name].take(np.arange(size) % len(splits[name])) for name, size in sizes.items()})
     return str(path)

@@ -8,6 +8,7 @@ from workloads import save
 
 import fedray
 from fedray.data.readers import sources
+from fedray.data.settings import Data
 from fedray.settings import loading
 
 CHOICES = {
@@ -25,7 +26,7 @@ def label(section, choice):
 
 
 def main(data, output):
-    splits, small = sources.read("DATA", data, None, None).splits, Path(output) / "data.npz"
+    splits, small = sources.read_images("DATA", Data(name=data)).splits, Path(output) / "data.npz"
     small.parent.mkdir(parents=True, exist_ok=True)
     save(small, {name: split.cut(0.15, "pairs")[1] for name, split in splits.items()})
     singles = [(section, choice) for section, choices in CHOICES.items() for choice in choices]

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedray.data.readers import sources
+from fedray.data.settings import Data
 
 USER_MODELS = Path(__file__).resolve().with_name("user_models.py")
 
@@ -16,7 +17,7 @@ def save(path, splits):
 
 def workloads(fashion, blood, scratch):
     few = Path(scratch) / "few.npz"
-    splits = sources.read("--fashion", fashion, None, None).splits
+    splits = sources.read_images("--fashion", Data(name=fashion)).splits
     kept = {"train": splits["train"].take(np.arange(1280)), "val": splits["test"].take(np.arange(1024))}
     kept["test"] = splits["test"].take(np.arange(1024, 3024))
     save(few, kept)

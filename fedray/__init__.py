@@ -12,18 +12,26 @@ if TYPE_CHECKING:
     from fedray.methods.weighting import Guided, Weighting
     from fedray.studies.comparing import compare
     from fedray.studies.tuning import tune
+    from fedray.tasks.classification import Classification
+    from fedray.tasks.metrics import Metric
+    from fedray.tasks.regression import Regression
+    from fedray.tasks.task import Task
     from fedray.timing.schedules import Schedule
 
 __all__ = [
     "Algorithm",
+    "Classification",
     "Compressor",
     "Correction",
     "Guided",
     "InputError",
+    "Metric",
+    "Regression",
     "Run",
     "RunError",
     "Schedule",
     "ServerOptimiser",
+    "Task",
     "Weighting",
     "compare",
     "plan",
@@ -37,7 +45,7 @@ __all__ = [
 # Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
 _HOMES = (
     *("base.errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
-    *("timing.schedules", "studies.comparing", "studies.tuning"),
+    *("tasks.classification", "tasks.regression", "timing.schedules", "studies.comparing", "studies.tuning"),
 )
 
 

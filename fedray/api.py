@@ -43,6 +43,7 @@ def run(
         overrides: Settings that win over those.
         model: A function of `channels` and `classes` that returns a new `nn.Module`.
         data: A PyTorch dataset or an (images, labels) pair, or a dictionary of them under `train`, `val` and `test`.
+            Or a DataFrame, which is read as a table is.
         on_round: Called with each round's line of history. Return True to end the run there.
         quiet: Print nothing but warnings.
 
@@ -81,16 +82,18 @@ def plan(
     from fedray.runs.planning import Plan
 
     with contained():
-        dataset = sources.load(loaded.data)
+        dataset = sources.load(loaded.data, loaded.reading)
         setup, _ = prepare(loaded, dataset)
         return Plan.of(setup, dataset)
 
 
-def predict(folder: str | os.PathLike[str], images: Any, *, best: bool = False) -> pd.DataFrame:
-    """Class probabilities from a run's final model, or from its best: see `Run.predict`."""
+def predict(
+    folder: str | os.PathLike[str], images: Any, *, best: bool = False, output: str | os.PathLike[str] | None = None
+) -> pd.DataFrame:
+    """Predict with a run's final model, or with its best: see `Run.predict`."""
     from fedray.base import places
 
-    return Run(places.existing(folder)).predict(images, best=best)
+    return Run(places.existing(folder)).predict(images, best=best, output=output)
 
 
 def sync(folder: str | os.PathLike[str], overrides: Overrides = None) -> None:

@@ -74,13 +74,16 @@ def tune(file: Annotated[Path, typer.Argument(metavar="STUDY.yaml")], words: Ove
 @app.command()
 def predict(
     folder: RunDir,
-    images: Annotated[Path, typer.Argument(help="An image, a folder, a table of paths, or an .npz.")],
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A file, a folder or a table, as the run trained on.")
+    ],
     best: Annotated[bool, typer.Option("--best", help="Use the model of the best round, not of the last.")] = False,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Where a segmentation's masks go.")] = None,
 ) -> None:
-    """Print class probabilities from a run's model, as CSV."""
+    """Print a run's model's predictions, as CSV."""
     from fedray.reports.tables import as_csv
 
-    sys.stdout.write(as_csv(fedray.predict(folder, images, best=best)))
+    sys.stdout.write(as_csv(fedray.predict(folder, inputs, best=best, output=output)))
 
 
 @app.command()

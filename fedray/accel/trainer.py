@@ -13,7 +13,6 @@ from fedray.accel.replay.recordings import STEPS_BEFORE_RECORDING, Recordings
 from fedray.accel.stack import Lender, Stack
 from fedray.accel.unsupported import Unsupported
 from fedray.base.vectors import Vector, Weights
-from fedray.training import batches
 from fedray.training.batches import client_means
 from fedray.training.facts import STACK_LIMITS, Acceleration
 from fedray.training.feed import Feed
@@ -72,29 +71,31 @@ class _Loop:
         samples = np.zeros(len(jobs))
         self.loss_sums.zero_()
 
-        def take_step(inputs: Tensor, targets: Tensor, counts: Tensor | None) -> None:
-            self._step(feed, inputs, targets, counts)
+        def take_step(inputs: Tensor, targets: Tensor, counts: Tensor | None, class_counts: Tensor | None) -> None:
+            losses = feed.losses(self.stack.forward(inputs, counts), targets, class_counts)
+            self._step(client_means(losses, counts), len(inputs) if counts is None else counts)
 
         deferred_rows = most_rows if self.optimiser.is_bare_sgd(corrections) else None
         with stack.holding([job.start for job in jobs], deferred_rows):
             self.optimiser.begin(lr, corrections)
-            steps = batches.steps([job.rows for job in jobs], [job.rng for job in jobs], local, feed.axes)
+            steps = feed.steps([job.rows for job in jobs], [job.rng for job in jobs], local)
             for step in itertools.takewhile(lambda _: wanted(), steps):
                 rows, clients = step.rows.shape
                 inputs, targets = feed.batch(step)
                 counts = step.uneven_counts(feed.device)
+                tensors = (inputs, targets, counts, feed.class_counts(step))
                 if rows * clients <= self.most_replayed_samples:
                     key = (targets.shape, targets.dtype, counts is None, stack.deferral, self.optimiser.terms)
-                    self.recordings.run(key, clients, take_step, (inputs, targets, counts))
+                    self.recordings.run(key, clients, take_step, tensors)
                 else:
-                    take_step(inputs, targets, counts)
+                    take_step(*tensors)
                 stack.count_step(rows)
                 self.trainer.steps_taken += 1
                 samples[:clients] += step.counts
         return _TrainedStack(stack, self.loss_sums[: len(jobs)].cpu().numpy() / np.maximum(samples, 1))
 
-    def _step(self, feed: Feed, inputs: Tensor, targets: Tensor, counts: Tensor | None) -> None:
-        losses = client_means(feed.losses(self.stack.forward(inputs, counts), targets), counts)
+    def _step(self, losses: Tensor, samples: Tensor | int) -> None:
+        """Each client has its mean loss over its real samples."""
         gradients = self.stack.backward(losses.sum())
         # In a step that gives a parameter no gradient, `torch.optim` leaves its moments as they are.
         unused = self.trainer.network.facts.unused
@@ -102,7 +103,7 @@ class _Loop:
             if (gradient.dense is None and not gradient.factors) != (slot.name in unused):
                 raise Unsupported(f"{slot.name} gets a gradient in some steps only")
         self.optimiser.step(gradients, len(losses))
-        self.loss_sums[: len(losses)].add_(losses.detach() * (len(inputs) if counts is None else counts))
+        self.loss_sums[: len(losses)].add_(losses.detach() * samples)
 
 
 class _TrainedStack(Trained):

@@ -23,7 +23,6 @@ from fedray.base.determinism import seeded
 from fedray.base.layout import Slot, Window
 from fedray.base.randomness import stream
 from fedray.base.vectors import Vector, equal_entries
-from fedray.training import batches
 from fedray.training.batches import StepRows
 from fedray.training.facts import STACK_LIMITS, Acceleration
 from fedray.training.feed import Feed
@@ -136,10 +135,9 @@ class Trial:
         """The gradient is read without an optimiser, since building one makes PyTorch import its compiler."""
         if (client, size) not in self._plain_outcomes:
             job = self._job(client, size)
-            step = next(batches.steps([job.rows], [job.rng], Local(steps=1, batch_size=size), self.feed.axes))
-            inputs, targets = self.feed.batch(step)
+            step = next(self.feed.steps([job.rows], [job.rng], Local(steps=1, batch_size=size)))
             with self._seeded(), _WithoutDropout(), self.plain.loaded([job.start], Mode.TRAIN) as model:
-                loss = self.feed.losses(model.forward(inputs), targets).mean()
+                loss, _ = self.feed.mean_loss(model.forward, step)
                 model.backward(loss)
                 gradient = model.take_gradients()[0].numpy()
                 self._plain_outcomes[client, size] = _Outcome(loss.item(), gradient, self.network.weights().buffers)

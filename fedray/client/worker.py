@@ -16,10 +16,11 @@ from fedray.accel.unsupported import Unsupported
 from fedray.base.determinism import pinned, seeded
 from fedray.base.errors import contained
 from fedray.base.randomness import stream
-from fedray.base.vectors import Vector, Weights, finite
+from fedray.base.vectors import Vector, Weights
 from fedray.client.job import Caller, Job, JobRunner
-from fedray.data.dataset import Split
-from fedray.data.store import SPLITS, Store
+from fedray.data.dataset import SPLITS
+from fedray.data.split import Split
+from fedray.data.store import Store
 from fedray.federation.experiment import Experiment, Setup
 from fedray.federation.messages import (
     Evaluate,
@@ -35,7 +36,8 @@ from fedray.federation.messages import (
 from fedray.federation.stacks import reduce_tree
 from fedray.models import export
 from fedray.training import inspection, passes
-from fedray.training.feed import Feed, resident
+from fedray.training.facts import ModelFacts
+from fedray.training.feed import Feed, OwnersCounts
 from fedray.training.inspection import BuiltModel
 from fedray.training.network import Mode
 from fedray.training.plain import PlainTrainer
@@ -143,19 +145,45 @@ class Worker:
             keeps_layout=request.stored_layout is not None,
         )
         # Runs that agree in all this get the same answer, as the trials of a study often do.
-        key = (request, demands, settings.runtime.accelerate, settings.runtime.threads, self.setup.task)
+        key = (
+            request,
+            demands,
+            settings.runtime.accelerate,
+            settings.runtime.threads,
+            self.setup.task,
+            self.setup.transform,
+        )
         examples = self.store.examples("train")
         if self.inspected and self.inspected.serves(key, examples):
             return self.inspected.inspection
         self.trainers = None
         facts = inspection.inspect(self.model, request.stored_layout, request.stored_outputs)
-        if settings.runtime.accelerate:
-            facts = with_fastest_form(self.model, facts, self._feed("train"), demands)
+        if self.setup.transform or self.setup.task.has_own_loss:
+            self._rehearse(facts)
+        if reason := self._reason_to_train_plainly():
+            facts = replace(facts, reason=reason)
         else:
-            facts = replace(facts, reason="runtime.accelerate is false")
+            facts = with_fastest_form(self.model, facts, self._feed("train"), demands)
         found = Inspection(facts, self.model.network(facts).first_weights())
         self.inspected = _Inspected(key, examples, found)
         return found
+
+    def _rehearse(self, facts: ModelFacts) -> None:
+        network = self.model.network(facts)
+        with seeded(stream(0, "rehearsal"), self.device):
+            rows = self.store.rows(int(self.setup.roster.sizes.argmax()))
+            passes.rehearse(
+                PlainTrainer(network), network.first_weights(), self._feed("train"), rows, self.setup.settings.local
+            )
+        network.state.outside.restore()
+
+    def _reason_to_train_plainly(self) -> str:
+        recipe = self.setup.recipe
+        if not self.setup.settings.runtime.accelerate:
+            return "runtime.accelerate is false"
+        if recipe.inputs == "text" or recipe.task == "segmentation":
+            return f"the accelerator has no form for {'text' if recipe.inputs == 'text' else 'segmentation'}"
+        return "the loss is your own" if self.setup.task.has_own_loss else ""
 
     def _train(
         self, request: Train, caller: Caller, models: Weights | list[Weights], memory: Vector | None
@@ -188,13 +216,15 @@ class Worker:
         feed = self._feed(request.split)
         rows = np.array(request.rows)
         outputs = self._outputs(weights, feed, rows)
-        targets = feed.examples.labels[rows]
+        targets = feed.examples.targets[rows]
         sites = {}
-        if request.by_site and feed.examples.sites is not None:
+        if request.in_full and feed.examples.sites is not None:
             for site in np.unique(feed.examples.sites[rows]):
                 own = feed.examples.sites[rows] == site
                 sites[str(site)] = (int(own.sum()), task.measure(outputs[own], targets[own]))
-        return Measurement(finite(outputs), task.measure(outputs, targets), sites)
+        return Measurement(
+            task.is_finite(outputs), task.measure(outputs, targets), sites, [outputs] if request.in_full else []
+        )
 
     def _outputs(self, weights: Weights, feed: Feed, rows: np.ndarray) -> np.ndarray:
         trainers = self._trainers()
@@ -202,11 +232,11 @@ class Worker:
         if trainers.accelerated:
             try:
                 with seeded(stream(*seed), self.device):
-                    return passes.logits(trainers.accelerated, weights, feed, rows)
+                    return passes.observe(trainers.accelerated, weights, feed, rows)
             except Unsupported:
                 pass
         with seeded(stream(*seed), self.device):
-            return passes.logits(trainers.plain, weights, feed, rows)
+            return passes.observe(trainers.plain, weights, feed, rows)
 
     def _export(self, request: Export, weights: Weights) -> dict[str, bytes]:
         module = self.model.module
@@ -228,7 +258,18 @@ class Worker:
         if split not in self.feeds:
             examples = self.store.examples(split)
             if id(examples.array) not in self.resident:
-                self.resident[id(examples.array)] = (examples.array, resident(examples, self.device))
+                self.resident[id(examples.array)] = (examples.array, examples.on_device(self.device))
             _, values = self.resident[id(examples.array)]
-            self.feeds[split] = Feed(self.setup.task, examples, values, self.model.preprocessing, self.device)
+            transform = self.setup.transform if split == "train" else None
+            preprocessing = self.model.preprocessing
+            counts = self._class_counts(split) if self.setup.task.reads_class_counts else None
+            self.feeds[split] = Feed(self.setup.task, examples, values, preprocessing, self.device, transform, counts)
         return self.feeds[split]
+
+    def _class_counts(self, split: str) -> OwnersCounts:
+        """The guide set counts as one client."""
+        examples = self.store.examples(split)
+        roster = self.setup.roster
+        clients = range(len(roster.sizes))
+        rows = [self.store.rows(client) for client in clients] if split == "train" else [np.arange(len(examples))]
+        return OwnersCounts(examples, rows, len(roster.classes))

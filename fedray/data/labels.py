@@ -9,6 +9,7 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import spelling
+from fedray.data.numbers import parse_numbers
 from fedray.data.settings import Data
 
 MAX_CLASSES = 25_000
@@ -31,15 +32,18 @@ class Labels:
     """A class for each image, or a 0 or 1 for each class."""
     classes: tuple[str, ...]
     is_labelled: np.ndarray
-    """False for the images that are left out."""
+    """False for the rows that are left out."""
     notes: list[str]
+    values: np.ndarray | None = None
+    """In a regression these are the labels themselves, and the classes are their deciles."""
 
 
 class LabelReader:
     """Reads the labels of all of a source's splits at once."""
 
-    def __init__(self, data: Data, in_train: np.ndarray, where: Callable[[int], str]) -> None:
+    def __init__(self, data: Data, in_train: np.ndarray, where: Callable[[int], str], noun: str = "images") -> None:
         self.data = data
+        self.noun = noun
         self.in_train = in_train
         self.where = where
         self.is_labelled = np.ones(len(in_train), bool)
@@ -57,6 +61,23 @@ class LabelReader:
             self._check_whole(values)
             numbers, classes = self._from_text(as_text(values), ())
         return Labels(numbers, tuple(classes), self.is_labelled, self.notes)
+
+    def read_numbers(self, labels: np.ndarray) -> Labels:
+        """Read the labels of a regression."""
+        if labels.ndim == 2:
+            raise InputError(f"task.kind: a regression predicts one number, but {self.data.name} has several labels.")
+        values = (
+            parse_numbers(labels.tolist(), lambda row: f"The label of {self.where(row)}")
+            if labels.dtype.kind == "U"
+            else labels.astype(np.float64)
+        )
+        self._leave_out(~np.isfinite(values), lambda _: "has no number as its label.")
+        trained = values[self.in_train & self.is_labelled]
+        if len(np.unique(trained)) < 2:
+            raise InputError(f"{self.data.name} needs training labels of two values at least.")
+        deciles = np.unique(np.quantile(trained, np.arange(10) / 10, method="lower"))
+        classes = tuple(f"from {lowest:.6g}" for lowest in deciles)
+        return Labels(np.searchsorted(deciles[1:], values, "right"), classes, self.is_labelled, self.notes, values)
 
     def _from_named_numbers(self, values: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, Sequence[str]]:
         self._check_count(len(names))
@@ -102,7 +123,7 @@ class LabelReader:
             row = int(several.argmax())
             raise InputError(
                 f"{self.where(row)} is marked for {marked[row]} classes, where the other rows have one. Mend it, or "
-                "set data.labels=multi if an image can have several."
+                "set data.labels=multi if one can have several."
             )
         self._leave_out(
             blank,
@@ -173,7 +194,7 @@ class LabelReader:
                 return separator
             raise InputError(
                 f"{self.data.name}: the label {combined[0]!r} looks like a list. Set data.labels=multi if it names "
-                "an image's several classes, or data.labels=single if it is one class."
+                "several classes, or data.labels=single if it is one class."
             )
         if self.data.labels == "multi":
             return "," if any("," in text for text in texts) else _CERTAIN_SEPARATOR
@@ -196,7 +217,7 @@ class LabelReader:
         return spelt
 
     def _leave_out(self, is_missing: np.ndarray, describe: Callable[[int], str], advice: str = "") -> None:
-        """Refuse images with no label, or leave them out where the settings allow that."""
+        """Refuse rows with no label, or leave them out where the settings allow that."""
         if not is_missing.any():
             return
         row = int(is_missing.argmax())
@@ -204,15 +225,17 @@ class LabelReader:
         if not self.data.skip_unlabelled:
             raise InputError(
                 f"{self.where(row)} {describe(row)} Label it, or set data.skip_unlabelled=true to leave out all such "
-                f"images ({count:,}).{advice}"
+                f"{self.noun} ({count:,}).{advice}"
             )
         self.is_labelled &= ~is_missing
-        self.notes.append(f"Images with no label are left out: {count:,}, such as {self.where(row)}.")
+        self.notes.append(f"{self.noun.capitalize()} with no label are left out: {count:,}, such as {self.where(row)}.")
 
     def _check_whole(self, values: np.ndarray) -> None:
         if values.dtype.kind == "f" and (is_invalid := np.isinf(values) | (values > np.floor(values))).any():
             row = int(is_invalid.argmax())
-            raise InputError(f"{self.where(row)} has the label {values[row]}. Use whole numbers or text.")
+            raise InputError(
+                f"{self.where(row)} has the label {values[row]}. Use whole numbers or text, or set task=regression."
+            )
 
     def _check_count(self, classes: int) -> None:
         if classes > MAX_CLASSES:

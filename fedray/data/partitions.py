@@ -13,7 +13,7 @@ from fedray.base.errors import InputError
 from fedray.base.files import read_text
 from fedray.base.parts import BadKey, Choice, Part, Probability, Share
 from fedray.data.class_counts import ClassCounts
-from fedray.data.dataset import Split
+from fedray.data.split import Split
 
 DEFAULT_CLIENTS = 20
 MAX_FILE_BYTES = 256 * 1024 * 1024

@@ -1,14 +1,29 @@
 """The `data` section of the settings."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fedray.base import hub
 from fedray.base.errors import suggest
 from fedray.base.parts import BadKey, Section, Side
 
 LEVELS = ("class", "site", "patient", "split", "any")
 """What a level of folders can stand for in `data.layout`."""
+
+
+TaskKind = Literal["classification", "regression", "segmentation", "language"]
+InputKind = Literal["images", "table", "text"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The other sections of the settings ask this of the data's reader. None leaves it to the data."""
+
+    task: TaskKind | None = None
+    tokenizer: str | None = None
 
 
 class Columns(Section):
@@ -19,20 +34,30 @@ class Columns(Section):
     site: str | None = None
     patient: str | None = None
     split: str | None = None
+    text: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    features: tuple[str, ...] | None = None
+    categories: tuple[str, ...] | None = None
+
+    @property
+    def label_titles(self) -> tuple[str, ...]:
+        return self.label if isinstance(self.label, tuple) else (self.label or "label",)
 
     @model_validator(mode="after")
     def _names_the_needed_columns(self) -> Self:
-        for key, name in (("path", self.path), ("label", self.label)):
+        for key in ("path", "label", "text", "prompt", "response", "features"):
+            name = getattr(self, key)
             if name is not None and not (name and all(name)):
                 raise BadKey(key, "it is empty. Name a column, or remove the key.")
         return self
 
 
 class Data(Section):
-    """Where the images come from, and how to read them where the files leave that open."""
+    """Where the examples come from, and how to read them where the files leave that open."""
 
     name: str = Field(
-        "digits", description="A named set, an `.npz`, a folder, a CSV, an `.xlsx` workbook or `module:function`."
+        "digits", description="A named set, an `.npz`, a folder, a table (CSV, `.xlsx`, `.jsonl`) or `module:function`."
     )
     root: str | None = Field(None, description="Where named sets are kept: `FEDRAY_DATA`, else `~/.medmnist`.")
     size: Side | None = Field(None, description="Side in pixels. MedMNIST: 28, 64, 128 or 224. Others are resized.")
@@ -46,7 +71,9 @@ class Data(Section):
         None, description="The pixel values of [black, white], or `normalised` to leave pixels as they are."
     )
     columns: Columns | None = Field(
-        None, description="A table's own names for `path`, `label`, `site`, `patient`, `split`. `label` may be a list."
+        None,
+        description="A table's own names for `path`, `text`, `prompt`, `response`, `label`, `site`, `patient` and "
+        "`split`, and lists of its `features` and `categories`. `label` may be a list.",
     )
     sheet: str | None = Field(None, description="The sheet of a workbook, where several have the columns.")
     layout: str | None = Field(
@@ -57,7 +84,12 @@ class Data(Section):
         description="`single` or `multi` classes an image; `verbatim`: each spelling is a class, even `NA`; "
         "`numbers`: Datasets' class numbers are not matched by name.",
     )
-    skip_unlabelled: bool | None = Field(None, description="Leave out images with no label, rather than refuse.")
+    tokenizer: str | None = Field(
+        None,
+        description="`hf/NAME`, `bytes` or `words`. Default: an `hf/` model's, else bytes for language, else words.",
+    )
+    max_tokens: int | None = Field(None, ge=2, description="Cut longer texts: 512, or the model's limit if less.")
+    skip_unlabelled: bool | None = Field(None, description="Leave out rows with no label, rather than refuse.")
     legacy: bool | None = Field(
         None, description="Read labels, folders and pixels by the first release's rules. Its own runs go on under them."
     )
@@ -71,6 +103,17 @@ class Data(Section):
     def is_verbatim(self) -> bool:
         """Whether each spelling is its own class, site or patient."""
         return self.labels == "verbatim" or (bool(self.legacy) and self.labels is None)
+
+    def sheet_of(self, path: Path) -> str | None:
+        """Give the sheet to read in a file that `predict` is given. Only the run's own workbook has its sheet."""
+        return self.sheet if path.resolve() == Path(self.name).resolve() else None
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name in (None, "bytes", "words") or hub.is_named(str(name)):
+            return name
+        raise ValueError(f"unknown tokenizer {name!r}. Use bytes, words or hf/NAME.")
 
     @field_validator("scale", mode="before")
     @classmethod

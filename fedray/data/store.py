@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from fedray.data.class_counts import ClassCounts
-from fedray.data.dataset import Dataset, Split
+from fedray.data.dataset import SPLITS, Dataset
 from fedray.data.partitions import ClientRows
-
-SPLITS = ("train", "guide", "val", "test")
+from fedray.data.split import Split
 
 
 @dataclass(frozen=True)

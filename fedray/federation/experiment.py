@@ -12,16 +12,17 @@ from fedray.base.layout import Layout
 from fedray.base.randomness import stream
 from fedray.data.dataset import Dataset
 from fedray.data.store import DividedStore, Division, Roster
+from fedray.federation.fitting import fitted
 from fedray.methods.aggregators import Aggregator, Mixing, Terms
 from fedray.methods.weighting import Guided
 from fedray.models.recipe import Recipe
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings, choices
-from fedray.tasks.classification import Classification
 from fedray.tasks.task import Task
 from fedray.timing.devices import Fleet
 from fedray.timing.timeline import Clock, Timeline
 from fedray.training.facts import ModelFacts
+from fedray.training.transforms import Transform
 
 DEFAULT_COHORT = 10
 
@@ -31,11 +32,15 @@ class Setup:
     """This follows from the settings and the data, before any worker has built the model."""
 
     settings: Settings
-    task: Task
     roster: Roster
     recipe: Recipe
     fleet: Fleet
     notes: list[str]
+    transform: Transform | None
+
+    @property
+    def task(self) -> Task:
+        return self.settings.task
 
     def with_model(self, model: ModelFacts) -> "Experiment":
         return Experiment(**{field.name: getattr(self, field.name) for field in fields(Setup)}, model=model)
@@ -45,6 +50,7 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
     """Divide the data among the clients, and deal them their devices."""
     from fedray.methods.guide import special_guide
 
+    settings = fitted(settings, dataset)
     seed = settings.seed
     classes = len(dataset.classes)
     client_rows = settings.partition.divide(dataset.train, settings.clients, stream(seed, "partition"))
@@ -59,14 +65,16 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
     labels = settings.partition.labels(dataset.train, client_rows, classes, stream(seed, "label noise"))
     store = DividedStore(dataset, Division(client_rows, labels, guide))
 
-    recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, classes, dataset.normalised)
+    recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, settings.task, dataset.about())
+    transform = settings.local.transform
+    keeps_labels_aligned = dataset.task in ("segmentation", "language")
     setup = Setup(
         settings=settings,
-        task=Classification(dataset.multi_label),
         roster=store.describe(),
         recipe=replace(recipe, from_format_1=first_format == 1),
         fleet=settings.devices.fleet(clients, stream(seed, "devices")),
         notes=[*dataset.notes, *client_rows.notes, *guide_notes],
+        transform=Transform.of(transform, keeps_labels_aligned) if transform else None,
     )
     return setup, store
 
@@ -81,6 +89,10 @@ def fingerprints(setup: Setup, store: DividedStore) -> dict[str, str]:
     }
     for name in choices():
         contents[f"the code of {name}"] = references.source_of(getattr(setup.settings, name).kind).encode()
+    functions = [setup.task.loss, *setup.task.metrics, setup.settings.local.transform]
+    contents["the code of a loss, metric or transform"] = "".join(
+        map(references.source_of, filter(None, functions))
+    ).encode()
     return {
         "data": store.dataset.fingerprint,
         "weighting.data": store.division.guide.fingerprint if store.division.guide else "",

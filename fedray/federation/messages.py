@@ -6,6 +6,8 @@ Models go beside a request and not inside it, so that one copy can serve many.
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fedray.base.layout import Layout
 from fedray.base.vectors import Vector, Weights
 from fedray.federation.stacks import Fork
@@ -79,7 +81,8 @@ class TrainReply:
 class Evaluate:
     split: str
     rows: range
-    by_site: bool
+    in_full: bool
+    """Whether to measure each site too, and to give what was observed of each row."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Measurement:
     whole: Statistics
     sites: dict[str, tuple[int, Statistics]]
     """Each site has its number of rows, and their statistics."""
+    observed: list[np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import numpy as np
 from fedray.base.errors import InputError, suggest
 from fedray.base.randomness import stream
 from fedray.data import scale, spelling
-from fedray.data.dataset import Dataset, Source, Split
+from fedray.data.dataset import Dataset, S
+from fedray.data.image_data import ImageDataset, ImageSplit, Source
 from fedray.data.readers import arrays, sources
-from fedray.data.readers.assembly import assemble
+from fedray.data.readers.labelling import Labelled
 from fedray.data.scale import Range
 from fedray.data.settings import Data
+from fedray.data.split import Split
 from fedray.methods.weighting import Guided
 
 _LEFT_OUT = -1
@@ -25,33 +27,44 @@ def special_guide(weighting: Guided, dataset: Dataset, root: str | None) -> tupl
         return None, []
     guide = dataset.splits["guide"]
     notes: list[str] = []
-    source = None
+    source: Source | Labelled | None = None
     if weighting.data:
-        source = _read_outside(weighting.data, root, dataset.settings)
+        if isinstance(dataset, ImageDataset):
+            source = _read_outside(weighting.data, root, dataset)
+        else:
+            source = sources.read_alike("weighting.data", weighting.data, dataset)
         guide, notes = _relabelled(source, weighting, dataset)
     guide = _thinned(guide, weighting, len(dataset.classes))
+    if isinstance(dataset, ImageDataset):
+        guide = _fitted(guide, weighting.shift, dataset)
+        is_plain = isinstance(source, Source) and not source.scale.normalised
+        if is_plain and dataset.normalised and dataset.settings.scale is None:
+            guide = _normalised(guide, dataset)
+    return guide, [*notes, f"The guide set has {len(guide):,} {dataset.noun}."]
+
+
+def _fitted(guide: ImageSplit, shift: float, dataset: ImageDataset) -> ImageSplit:
+    """Copy the guide's images in the training images' shape, and shift their looks."""
     array = arrays.fit_all(guide.pixels, guide.rows, dataset.train.shape)
-    if weighting.shift:
-        array = _shifted(array, weighting.shift, guide.value_range)
-    guide = replace(guide, array=array, rows=np.arange(len(guide)))
-    if source and dataset.normalised and not source.scale.normalised and dataset.settings.scale is None:
-        guide = _normalised(guide, dataset)
-    return guide, [*notes, f"The guide set has {len(guide):,} images."]
+    if shift:
+        array = _shifted(array, shift, guide.value_range)
+    return replace(guide, array=array, rows=np.arange(len(guide)))
 
 
-def _read_outside(name: str, root: str | None, own: Data) -> Source:
+def _read_outside(name: str, root: str | None, dataset: ImageDataset) -> Source:
     """Read an outside set as it is or, where that leaves a doubt, with the keys that settle the run's own data."""
+    own = dataset.settings
     plain = Data(name=name, root=root, legacy=own.legacy, labels="verbatim" if own.labels == "verbatim" else None)
     try:
-        return assemble(sources.find("weighting.data", plain), plain)
+        return sources.read_images("weighting.data", plain, dataset.task)
     except InputError:
         alike = own.model_copy(update={"name": name, "root": root, "size": None})
         if alike == plain:
             raise
-    return assemble(sources.find("weighting.data", alike), alike)
+    return sources.read_images("weighting.data", alike, dataset.task)
 
 
-def _thinned(guide: Split, weighting: Guided, classes: int) -> Split:
+def _thinned(guide: S, weighting: Guided, classes: int) -> S:
     """Keep a random part of each class, as `imbalance` and `max_samples` say."""
     guide = guide.take(stream(0, "guide thinning").permutation(len(guide)))
     strata = guide.strata
@@ -74,7 +87,7 @@ def _shifted(pixels: np.ndarray, strength: float, value_range: Range) -> np.ndar
     return ((blurred - black) * gains + black).clip(black, white)
 
 
-def _normalised(guide: Split, dataset: Dataset) -> Split:
+def _normalised(guide: ImageSplit, dataset: ImageDataset) -> ImageSplit:
     """Normalise outside images as the training data's own transform does."""
     statistics = dataset.scale.normalisation
     if statistics is None:
@@ -87,9 +100,11 @@ def _normalised(guide: Split, dataset: Dataset) -> Split:
     return replace(guide, array=array, value_range=scale.CENTRED_RANGE, clip=None)
 
 
-def _relabelled(source: Source, weighting: Guided, dataset: Dataset) -> tuple[Split, list[str]]:
+def _relabelled(source: Source | Labelled, weighting: Guided, dataset: Dataset) -> tuple[Split, list[str]]:
     """Give an outside set's validation split, or else its training split, with the run's own class numbers."""
     guide = source.splits.get("val", source.splits["train"])
+    if dataset.task != "classification":
+        return guide, []
     if guide.labels.shape[1:] != dataset.train.labels.shape[1:] or (dataset.multi_label and weighting.label_map):
         raise InputError("weighting.data: a multi-label guide set needs the data's own label columns, and no map.")
     if dataset.multi_label:

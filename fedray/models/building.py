@@ -10,19 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedray.base import hub
 from fedray.base.determinism import seeded
 from fedray.base.errors import InputError
 from fedray.base.randomness import stream
 from fedray.models import catalogue
 from fedray.models.python_state import Reachable
 from fedray.models.recipe import Recipe
+from fedray.models.tensors import trainable_state
 
 HUB_RESNETS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """This is what happens to images, once scaled to −1…1, on their way into the model."""
+    """This is what happens to images, once scaled to −1…1, on their way into the model. Other inputs have no size."""
 
     size: tuple[int, ...]
     mean: tuple[float, ...] = ()
@@ -33,7 +35,7 @@ class Preprocessing:
 
     def __call__(self, images: Tensor) -> Tensor:
         """The images are samples × channels × (depth ×) height × width."""
-        if images.shape[2:] != self.size:
+        if self.size and images.shape[2:] != self.size:
             flat = len(self.size) == 2
             images = functional.interpolate(images, self.size, mode="bilinear" if flat else "trilinear", antialias=flat)
         if self.mean:
@@ -58,13 +60,17 @@ class Preprocessing:
 def build(recipe: Recipe) -> tuple[nn.Module, Preprocessing]:
     """Build the model before any LoRA. The same recipe gives the same weights."""
     spec = recipe.model
-    *own_size, channels = recipe.image_shape
+    *own_size, channels = recipe.shape
     side = spec.input_size or (28 if spec.name == "lenet" and min(own_size) < 12 else None)
     size = (side,) * len(own_size) if side else tuple(own_size)
-    preprocessing = Preprocessing(size)
+    preprocessing = Preprocessing(size if recipe.inputs == "images" else ())
     with seeded(stream(recipe.seed, "model")):
         if recipe.factory is not None:
             module = _from_factory(recipe, channels)
+        elif hub.is_named(spec.name):
+            module = _from_transformers(recipe)
+        elif spec.name == "lstm":
+            module = catalogue.Lstm(channels, recipe.classes, each_token=recipe.task == "language")
         elif spec.pretrained or spec.name.startswith("timm/"):
             module, preprocessing = _from_timm(recipe, size)
         elif spec.name in HUB_RESNETS:
@@ -73,11 +79,13 @@ def build(recipe: Recipe) -> tuple[nn.Module, Preprocessing]:
             module = catalogue.SMALL_MODELS[spec.name](channels, recipe.classes, size)
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             with torch.no_grad():
-                module.eval()(torch.zeros(2, channels, *size))
+                module.eval()(
+                    torch.ones(2, *size).long() if recipe.inputs == "text" else torch.zeros(2, channels, *size)
+                )
     if spec.norm == "group":
         catalogue.use_group_norm(module)
     if recipe.start is not None:
-        _load(module, recipe.start, str(spec.weights))
+        load(module, recipe.start, str(spec.weights))
     return module, preprocessing
 
 
@@ -104,17 +112,36 @@ def _holds_tensors(factory: Any) -> bool:
     return bool(reachable.tensors or reachable.unwatchable)
 
 
+def _from_transformers(recipe: Recipe) -> nn.Module:
+    """A classifier gets a new head, unless the model has one with as many outputs."""
+    name = recipe.model.name
+    options = {"dtype": torch.float32, "use_safetensors": True}
+    if recipe.task == "language":
+        module = hub.load("AutoModelForCausalLM", name, **options)
+    else:
+        options |= {"num_labels": recipe.classes, "ignore_mismatched_sizes": True}
+        module = hub.load("AutoModelForSequenceClassification", name, **options)
+    config = module.config
+    config.use_cache = False
+    if getattr(config, "pad_token_id", None) is None:  # A causal classifier finds each text's last token by it.
+        ends = getattr(config, "eos_token_id", None) or 0
+        config.pad_token_id = ends[0] if isinstance(ends, list) else ends
+    if (known := module.get_input_embeddings().num_embeddings) < recipe.shape[-1]:
+        raise InputError(f"data.tokenizer: it has {recipe.shape[-1]:,} tokens, and {name} knows {known:,}. Remove it.")
+    return module
+
+
 def _from_timm(recipe: Recipe, size: tuple[int, ...]) -> tuple[nn.Module, Preprocessing]:
     import timm
 
     spec = recipe.model
-    channels = recipe.image_shape[-1]
+    channels = recipe.shape[-1]
     name = HUB_RESNETS.get(spec.name, spec.name.removeprefix("timm/"))
     if not timm.is_model(name):
         near = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)
         raise InputError(f"model.name: timm has no model {name}. Did you mean timm/{near[0]}?")
     if len(size) != 2 or (spec.pretrained and channels not in (1, 3)):
-        raise InputError(f"model.name: {spec.name} cannot take images of shape {recipe.image_shape}. Use cnn.")
+        raise InputError(f"model.name: {spec.name} cannot take images of shape {recipe.shape}. Use cnn.")
     try:
         config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError as error:
@@ -135,7 +162,7 @@ def _from_timm(recipe: Recipe, size: tuple[int, ...]) -> tuple[nn.Module, Prepro
     return module, Preprocessing(size, three_channels=spec.pretrained)
 
 
-def _load(module: nn.Module, content: bytes, path: str) -> None:
+def load(module: nn.Module, content: bytes, path: str, only_trainable: bool = False) -> None:
     try:
         state = safetensors.torch.load(content)
     except safetensors.SafetensorError:
@@ -143,7 +170,7 @@ def _load(module: nn.Module, content: bytes, path: str) -> None:
             f"model.weights: {path} is not a whole safetensors file. Pickled checkpoints are never opened: "
             "save the state dict with safetensors.torch.save_file."
         ) from None
-    wanted = module.state_dict()
+    wanted = trainable_state(module) if only_trainable else module.state_dict()
     for name in [*wanted, *state]:
         found, needed = (tuple(tensors[name].shape) if name in tensors else "absent" for tensors in (state, wanted))
         if found != needed and not name.endswith("num_batches_tracked"):

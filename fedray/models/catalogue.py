@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedray.base.errors import InputError
 
@@ -26,6 +26,30 @@ def mlp(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
         relu2=nn.ReLU(),
         head=nn.Linear(200, classes),
     )
+
+
+def linear(channels: int, classes: int, size: tuple[int, ...] = ()) -> nn.Module:
+    """Logistic or linear regression."""
+    return _chain(flatten=nn.Flatten(), head=nn.Linear(channels * math.prod(size), classes))
+
+
+class Lstm(nn.Module):
+    """One LSTM layer reads tokens, of which 0 is padding. To classify a text, its outputs are max-pooled."""
+
+    def __init__(self, vocabulary: int, classes: int, each_token: bool) -> None:
+        super().__init__()
+        width = 256 if each_token else 64
+        self.embedding = nn.Embedding(vocabulary, 32, padding_idx=0)
+        nn.init.normal_(self.embedding.weight[1:], std=0.1)  # At PyTorch's own 1, rare words stay noise for long.
+        self.lstm = nn.LSTM(32, width, batch_first=True)
+        self.head = nn.Linear(width, classes)
+        self.each_token = each_token
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states, _ = self.lstm(self.embedding(tokens))
+        if not self.each_token:
+            states = states.masked_fill(tokens[..., None] == 0, -1).amax(dim=1)
+        return self.head(states)
 
 
 def lenet(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Module:
@@ -72,7 +96,7 @@ def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
     return _chain(**stages, flatten=nn.Flatten(), hidden=hidden, head=nn.Linear(64, classes))
 
 
-SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "lenet": lenet}
+SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "linear": linear, "lenet": lenet}
 
 
 def resnet(name: str, channels: int, classes: int, rank: int = 2, small_stem: bool = False) -> nn.Module:

@@ -12,6 +12,7 @@ from fedray.base.determinism import seeded
 from fedray.base.errors import InputError
 from fedray.base.randomness import stream
 from fedray.models.recipe import Recipe
+from fedray.models.tensors import trainable_state
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -22,30 +23,56 @@ def adapt(module: nn.Module, recipe: Recipe) -> nn.Module:
 
     lora = recipe.lora
     assert lora is not None
+    is_transformer = recipe.inputs == "text" and hasattr(module, "get_input_embeddings")
+    options, head = _for_transformer(module, recipe) if is_transformer else _for_any_model(module, recipe)
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, **options)
+    with seeded(stream(recipe.seed, "lora")):
+        adapted = peft.get_peft_model(module, config)
+    if head is not None:
+        head.requires_grad_(True)
+    for name, parameter in adapted.named_parameters():
+        if lora.freeze_a and ".lora_A." in name:
+            parameter.requires_grad_(False)
+    return adapted
+
+
+def _for_any_model(module: nn.Module, recipe: Recipe) -> tuple[dict[str, Any], nn.Module | None]:
+    """Give peft's options, and the head if peft cannot be told to train it."""
     layers = _linear_layers(module)
     head = _head(layers, recipe.classes)
     targets = [
         name for name, layer in layers.items() if name != head and (recipe.from_format_1 or _is_adaptable(layer))
     ]
-    targets = _chosen(targets, lora.targets)
     if head is None or not targets:
         raise InputError("lora needs a head with one output a class, and a linear layer or convolution before it.")
+    options = {"target_modules": _pattern(targets, recipe)}
     # peft finds the layers that train in full by the ends of their names, so it is told only of a head with its own.
     namesakes = [name for name, _ in module.named_modules() if name != head and _ends_with(name, head)]
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or lora.rank,
-        target_modules="|".join(map(re.escape, targets)),
-        modules_to_save=[head] if recipe.from_format_1 or not namesakes else None,
-    )
-    with seeded(stream(recipe.seed, "lora")):
-        adapted = peft.get_peft_model(module, config)
-    if not config.modules_to_save:
-        layers[head].requires_grad_(True)
-    for name, parameter in adapted.named_parameters():
-        if lora.freeze_a and ".lora_A." in name:
-            parameter.requires_grad_(False)
-    return adapted
+    if namesakes and not recipe.from_format_1:
+        return options, layers[head]
+    return {**options, "modules_to_save": [head]}, None
+
+
+def _for_transformer(module: Any, recipe: Recipe) -> tuple[dict[str, Any], None]:
+    """The layers of the base get adapters. A classifier's head trains in full, and a language model's stays frozen."""
+    from transformers.pytorch_utils import Conv1D
+
+    inside = {id(layer) for layer in module.base_model.modules()}
+    layers = {name: layer for name, layer in module.named_modules() if id(layer) in inside}
+    targets = [name for name, layer in layers.items() if isinstance(layer, Conv1D) or _is_adaptable(layer)]
+    options = {
+        "target_modules": _pattern(targets, recipe),
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
+    }
+    if recipe.task == "language":
+        return {**options, "task_type": "CAUSAL_LM"}, None
+    heads = [name for name, child in module.named_children() if id(child) not in inside and list(child.parameters())]
+    return {**options, "task_type": "SEQ_CLS", "modules_to_save": heads}, None
+
+
+def _pattern(targets: list[str], recipe: Recipe) -> str:
+    assert recipe.lora
+    return "|".join(map(re.escape, _chosen(targets, recipe.lora.targets)))
 
 
 def adapter_files(adapted: Any) -> dict[str, bytes]:
@@ -53,10 +80,9 @@ def adapter_files(adapted: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         adapted.save_pretrained(folder, save_embedding_layers=False)
         contents = {path.name: path.read_bytes() for path in Path(folder).glob("adapter_*")}
-    if not adapted.active_peft_config.modules_to_save:
+    head = {name: tensor for name, tensor in trainable_state(adapted).items() if ".lora_" not in name}
+    if head and not adapted.active_peft_config.modules_to_save:
         # peft loads any other tensor in the file into the base model, and that is how it gets this head.
-        trained = {name: tensor.detach() for name, tensor in adapted.named_parameters() if tensor.requires_grad}
-        head = {name: tensor for name, tensor in trained.items() if ".lora_" not in name}
         adapters = safetensors.torch.load(contents["adapter_model.safetensors"])
         contents["adapter_model.safetensors"] = safetensors.torch.save(adapters | head, {"format": "pt"})
     return contents

@@ -1,17 +1,36 @@
-"""Whatever a model returns is read as one logit for each class."""
+"""A model is called here, and whatever it returns is read as one logit for each class."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedray.base.errors import InputError
+from fedray.models.recipe import Recipe
 from fedray.models.settings import OutputKind
 
 _SMALLEST_PROBABILITY = 1e-30
 _KINDS: dict[str, OutputKind] = {"Sigmoid": "sigmoid", "Softmax": "softmax"}
 _RESHAPINGS = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "ReshapeAlias", "Clone", "ToCopy")
+
+
+def called(module: nn.Module, inputs: Tensor) -> Tensor:
+    """Give a model's main output. Tokens below 0 are padding: a Hugging Face model gets a mask, and any other a 0."""
+    if inputs.is_floating_point():
+        return main_output(module(inputs))
+    is_real = inputs >= 0
+    if not hasattr(module, "get_input_embeddings"):
+        return main_output(module(inputs * is_real))
+    padding = getattr(module.config, "pad_token_id", None) or 0
+    return main_output(module(input_ids=inputs.where(is_real, padding), attention_mask=is_real.long()))
+
+
+def read(output: Tensor, recipe: Recipe, kind: OutputKind) -> Tensor:
+    """Give one model's logits, in the shape that its task has for them."""
+    if recipe.task == "segmentation":
+        return as_logits(output.movedim(1, -1), recipe.classes, kind).movedim(-1, 1)
+    return as_logits(output if recipe.task == "language" else output.reshape(len(output), -1), recipe.classes, kind)
 
 
 def main_output(result: Any) -> Tensor:

@@ -24,7 +24,17 @@ from torch import Tensor
 
 from fedray.base.parts import names_in
 
-LIBRARIES = {"torch", "torchvision", "timm", "peft", "transformers", "numpy", "fedray", *sys.stdlib_module_names}
+LIBRARIES = {
+    "torch",
+    "torchvision",
+    "timm",
+    "peft",
+    "transformers",
+    "monai",
+    "numpy",
+    "fedray",
+    *sys.stdlib_module_names,
+}
 """The layers of these libraries keep their state in their attributes, so their globals are not walked."""
 MOST_OBJECTS = 300_000
 MOST_ARRAY_ENTRIES = 2**16

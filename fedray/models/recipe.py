@@ -2,13 +2,16 @@
 
 import pickle
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedray.base import references
+from fedray.base import hub, references
 from fedray.base.errors import InputError
+from fedray.data.settings import InputKind, TaskKind
 from fedray.models.settings import Lora, Model
+from fedray.tasks.task import Task
 
 _live_factories = weakref.WeakValueDictionary[bytes, Any]()
 """These are the functions that this process has packed."""
@@ -19,9 +22,13 @@ class Recipe:
     model: Model
     lora: Lora | None
     seed: int
-    image_shape: tuple[int, ...]
-    """This is (depth ×) height × width × channels, as the data has them."""
+    shape: tuple[int, ...]
+    """It is (depth ×) height × width × channels for images, features for a table, and tokens × vocabulary for text."""
     classes: int
+    """The model has this many outputs for each example, pixel or token."""
+    inputs: InputKind = "images"
+    task: TaskKind = "classification"
+    gives_class_scores: bool = True
     factory: bytes | None = None
     """This is a user's function, packed."""
     start: bytes | None = None
@@ -33,8 +40,9 @@ class Recipe:
 
     @classmethod
     def of(
-        cls, model: Model, lora: Lora | None, seed: int, image_shape: tuple[int, ...], classes: int, normalised: bool
+        cls, model: Model, lora: Lora | None, seed: int, shape: tuple[int, ...], task: Task, about: Mapping[str, Any]
     ) -> "Recipe":
+        """`about` is the data's part of `model.json`."""
         factory = None
         if references.is_reference(model.name):
             live = references.resolve(model.name)
@@ -47,7 +55,24 @@ class Recipe:
                 start = Path(model.weights).read_bytes()
             except OSError as error:
                 raise InputError(f"model.weights: cannot read {model.weights}: {error.strerror}.") from None
-        return cls(model, lora, seed, image_shape, classes, factory, start, normalised)
+        return cls(
+            model=model,
+            lora=lora,
+            seed=seed,
+            shape=shape,
+            classes=shape[-1] if about["task"] == "language" else task.output_count(),
+            inputs=about["inputs"],
+            task=about["task"],
+            gives_class_scores=task.gives_class_scores,
+            factory=factory,
+            start=start,
+            normalised=about.get("normalised", False),
+        )
+
+    @property
+    def saves_only_adapters(self) -> bool:
+        """A Hugging Face base is named and never copied, so its run's state files hold only what LoRA trains."""
+        return self.lora is not None and hub.is_named(self.model.name)
 
     def unpacked_factory(self) -> Any:
         """In the user's own process this is the user's own function, whose globals are not copies."""

@@ -8,32 +8,52 @@ from pydantic import (
     model_validator,
 )
 
-from fedray.base import references
+from fedray.base import hub, references
 from fedray.base.errors import suggest
 from fedray.base.parts import BadKey, Section, Side
+from fedray.data.settings import InputKind, TaskKind
 
-MODELS = ("cnn", "mlp", "lenet", "resnet18", "resnet50")
+MODELS = ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "lstm")
 OutputKind = Literal["logits", "sigmoid", "softmax"]
 """A model gives logits, or probabilities that are named here for the function that made them."""
+
+
+def suited_models(inputs: InputKind, task: TaskKind) -> tuple[str, ...]:
+    """List the models that can be named for some data. The first is the default."""
+    return {
+        "images": ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "timm/NAME"),
+        "table": ("mlp", "linear"),
+        "text": ("lstm", "hf/NAME"),
+    }[inputs]
 
 
 class Model(Section):
     """What is trained."""
 
-    name: str = Field("cnn", description=f"{', '.join(MODELS)}, `timm/NAME` or `module:function`.")
+    name: str = Field(
+        "cnn",
+        description=f"{', '.join(MODELS)}, `timm/NAME`, `hf/NAME` or `module:function`. "
+        "The default is mlp for a table, and lstm for text.",
+    )
     pretrained: bool = Field(False, description="Start a ResNet or a timm model from the Hugging Face hub's weights.")
     input_size: Side | None = Field(None, description="Resize each batch to this side before the model sees it.")
     weights: str | None = Field(None, description="Start from this `.safetensors` state dict.")
     norm: Literal["batch", "group"] = Field("batch", description="`group` puts GroupNorm in place of BatchNorm.")
     stem: Literal["standard", "small"] = Field("standard", description="`small`: a ResNet's 3×3 stem, no max-pool.")
 
+    @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained or hub.is_named(self.name)
+
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        hub = self.name.startswith("timm/")
-        if not (self.name in MODELS or hub or references.is_reference(self.name)):
-            raise BadKey("name", f"unknown model {self.name!r}. {suggest(self.name, [*MODELS, 'timm/NAME'])}")
+        is_on_hub = self.name.startswith("timm/") or hub.is_named(self.name)
+        if not (self.name in MODELS or is_on_hub or references.is_reference(self.name)):
+            raise BadKey(
+                "name", f"unknown model {self.name!r}. {suggest(self.name, [*MODELS, 'timm/NAME', 'hf/NAME'])}"
+            )
         resnet = self.name in ("resnet18", "resnet50")
-        if self.pretrained and not (resnet or hub):
+        if self.pretrained and not (resnet or is_on_hub):
             raise BadKey("pretrained", f"{self.name} has no pretrained weights. Use resnet18, or set model.weights.")
         if self.stem == "small" and (self.pretrained or not resnet):
             raise BadKey("stem", "only a resnet18 or resnet50 that is not pretrained has a small stem. Remove it.")

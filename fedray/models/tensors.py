@@ -15,6 +15,10 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def trainable_state(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in module.named_parameters() if tensor.requires_grad}
+
+
 def hooks_of(tensor: Tensor) -> list[dict | None]:
     """Give the tables of the hooks that run before and after a tensor's gradient is accumulated."""
     return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]

@@ -47,6 +47,15 @@ class Block:
     rows: Rows
 
 
+def frame_of(columns: Sequence[tuple[str, Any]]) -> pd.DataFrame:
+    """Make a table of titles, which may repeat, and their values."""
+    import pandas as pd
+
+    return pd.DataFrame(dict(enumerate(values for _, values in columns))).set_axis(
+        [title for title, _ in columns], axis=1
+    )
+
+
 def as_csv(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     frame = frame.set_axis([_inert(name) for name in frame.columns], axis=1)

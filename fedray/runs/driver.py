@@ -12,12 +12,12 @@ from fedray.base import files
 from fedray.base.errors import TrainingFailed
 from fedray.base.terminal import console, warn
 from fedray.data.store import DividedStore
-from fedray.federation.experiment import Setup, prepare
+from fedray.federation.experiment import Experiment, Setup, prepare
 from fedray.federation.messages import Inspect
 from fedray.runs.progress import Display
 from fedray.runs.session import Session
 from fedray.runtime.backend import Backend
-from fedray.server.loop import Progress
+from fedray.server.loop import Finished, Progress
 from fedray.settings.schema import Settings
 from fedray.storage import manifest, migrations
 from fedray.storage.folder import RunFolder, check_vacant, claimed
@@ -87,7 +87,7 @@ def execute(
             progress = backend.open(experiment, store, inspection.first_model, folder.path, time.monotonic() - began)
             post("RUNNING")
             stopped = _follow(settings, backend, progress, display, on_round, role.name)
-            files.write_json(folder.result, {**backend.finish(role.test), "mlflow_run_id": None})
+            _write_result(folder, backend.finish(role.test), experiment, store)
             if reporting:
                 if settings.tracking.enabled:
                     session.mirror.hurry()
@@ -110,13 +110,22 @@ def execute(
     return folder
 
 
+def _write_result(folder: RunFolder, finished: Finished, experiment: Experiment, store: DividedStore) -> None:
+    from fedray.runs import row_files
+
+    row_files.write_splits(folder, experiment, store)
+    if finished.test_outputs is not None:
+        row_files.write_predictions(folder, experiment, store.dataset, finished.test_outputs)
+    files.write_json(folder.result, {**finished.result, "mlflow_run_id": None})
+
+
 def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -> tuple[Setup, DividedStore, Inspect]:
     """Load and divide the data. A run that is resumed is held to what it began with."""
     if resumed is None:
-        return *prepare(settings, session.dataset(settings.data)), Inspect()
+        return *prepare(settings, session.dataset(settings.data, settings.reading)), Inspect()
     first_format = manifest.first_format(resumed)
-    dataset = session.dataset(migrations.data_settings(settings.data, first_format))
-    setup, store = prepare(settings, dataset.as_in_run(resumed.read("model.json")), first_format)
+    dataset = session.dataset(migrations.data_settings(settings.data, first_format), settings.reading)
+    setup, store = prepare(settings, dataset.as_in_run(resumed.about()), first_format)
     manifest.check_settings(resumed, setup.settings)
     manifest.check_inputs(resumed, setup, store)
     return setup, store, manifest.inspection_for_resume(resumed)

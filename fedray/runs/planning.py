@@ -98,7 +98,7 @@ class Plan:
         for client, counts in zip(slowest, roster.class_counts.sparse()[slowest].toarray()):
             facts = [roster.sizes[client], self._main_classes(counts), f"{durations[client]:.2f}", *jobs[client, :3]]
             rows.append([self._name(client), *map(str, facts)])
-        show_table(["client", "images", "main classes", "job s", *_STATUSES[:3]], rows)
+        show_table(["client", self.dataset.noun, "main classes", "job s", *_STATUSES[:3]], rows)
 
     def _name(self, client: int) -> str:
         names = self.experiment.roster.client_names

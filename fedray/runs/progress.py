@@ -13,7 +13,8 @@ from fedray.reports import verdicts
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
-from fedray.tasks.metrics import METRICS
+
+_TITLES = {"balanced_accuracy": "balanced", "auc": "AUC", "f1": "F1", "auprc": "AUPRC", "rmse": "RMSE", "mae": "MAE"}
 
 
 class Display:
@@ -43,20 +44,21 @@ class Printed(Display):
     def rounds(self, settings: Settings, last: Record) -> Iterator[Callable[[Record], None]]:
         screen = console()
         spent = settings.spent(last)
-        accuracy = ""
+        metric = settings.evaluate.best_by
+        latest = ""
         if last:
             screen.print(f"Continuing after round {last['round']}.")
         with progress_bar("Training", 1 - spent or 1, hidden=not (screen.is_terminal or screen.is_jupyter)) as advance:
 
             def show(record: Record) -> None:
-                nonlocal spent, accuracy
+                nonlocal spent, latest
                 title = f"round {record['round']}/{settings.rounds}"
-                measured = f"  val accuracy {record['val_accuracy']:.1%}" if "val_accuracy" in record else ""
-                accuracy = measured or accuracy
+                measured = f"  val {metric} {_score(metric, record[f'val_{metric}'])}" if "val_loss" in record else ""
+                latest = measured or latest
                 before = spent
                 spent = settings.spent(record)
                 if screen.is_terminal or screen.is_jupyter:
-                    advance(spent - before, title + accuracy)
+                    advance(spent - before, title + latest)
                 else:
                     screen.print(
                         f"{title}  {record['sim_seconds']:.1f} simulated s  accepted {record['accepted']}  "
@@ -72,12 +74,15 @@ class Printed(Display):
         for site, scores in folder.read("details.json").get("sites", {}).items():
             rows[f"test at {site}"] = (scores, "test")
         console().print()
+        metrics = [key.removeprefix("test_") for key in result if key.startswith("test_")]
         show_table(
-            ["", "accuracy", "balanced", "AUC", "loss"],
-            [[name, *(number(row[f"{key}_{metric}"]) for metric in METRICS)] for name, (row, key) in rows.items()],
+            ["", *(_TITLES.get(metric, metric) for metric in metrics)],
+            [[name, *(number(row.get(f"{key}_{metric}")) for metric in metrics)] for name, (row, key) in rows.items()],
         )
-        pairs = {
-            "Worst tenth": f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients",
+        pairs = {}
+        if "worst_tenth_accuracy" in result:
+            pairs["Worst tenth"] = f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients"
+        pairs |= {
             "Time": "{rounds} rounds, {sim_seconds:,.1f} simulated s, {wall_seconds:.1f} s".format_map(result),
             "Traffic": f"{byte_size(result['bytes_up'])} up, {byte_size(result['bytes_down'])} down",
             "Output": str(folder.path),
@@ -93,6 +98,10 @@ def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
 
 
+def _score(metric: str, value: float | None) -> str:
+    return f"{value:.1%}" if metric == "accuracy" and value is not None else number(value)
+
+
 def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
     settings = experiment.settings
     sizes = experiment.roster.sizes
@@ -102,9 +111,10 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
     outputs = "" if kind == "logits" else f"; its {kind} gives probabilities, which are read back as logits"
     return {
         **dataset.summary(settings.data.name),
-        "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} images, {settings.cohort:,} a round",
+        "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} {dataset.noun}, {settings.cohort:,} a round",
         "Partition": describe(settings.partition),
         "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters{outputs}",
+        "Loss": settings.task.loss or settings.task.kind,
         "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
     }

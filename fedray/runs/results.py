@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
 
-    from fedray.prediction import Predictor
+    from fedray.prediction.predictor import Predictor
 
 
 class Run(Mapping[str, Any]):
@@ -36,7 +36,8 @@ class Run(Mapping[str, Any]):
         return len(self.result)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r}, rounds={self['rounds']}, val_accuracy={self['val_accuracy']:.4f})"
+        metric = next(key for key in self if key.startswith("val_"))
+        return f"Run({str(self.folder)!r}, rounds={self['rounds']}, {metric}={self[metric]})"
 
     @property
     def history(self) -> pd.DataFrame:
@@ -67,21 +68,22 @@ class Run(Mapping[str, Any]):
         """The model of `best_round`, in the same form."""
         return self._best_predictor.module
 
-    def predict(self, images: Any, *, best: bool = False) -> pd.DataFrame:
-        """Class probabilities for an array, an image file, a folder, a table of paths or an `.npz`.
+    def predict(self, images: Any, *, best: bool = False, output: str | os.PathLike[str] | None = None) -> pd.DataFrame:
+        """Predict on the kind of data that the run trained on, with the final model or that of `best_round`.
 
-        They come from the final model or, with `best`, from the model of `best_round`.
+        A segmentation writes its masks into the folder `output`.
         """
-        return (self._best_predictor if best else self._predictor).table(images)
+        predictor = self._best_predictor if best else self._predictor
+        return predictor.table(images, None if output is None else Path(output))
 
     @cached_property
     def _predictor(self) -> Predictor:
-        from fedray.prediction import Predictor
+        from fedray.prediction import predictor_of
 
-        return Predictor(self._files)
+        return predictor_of(self._files)
 
     @cached_property
     def _best_predictor(self) -> Predictor:
-        from fedray.prediction import Predictor
+        from fedray.prediction import predictor_of
 
-        return Predictor(self._files, best=True)
+        return predictor_of(self._files, best=True)

@@ -11,7 +11,7 @@ from fedray.base import references
 from fedray.base.errors import InputError
 from fedray.data.dataset import Dataset
 from fedray.data.readers import sources
-from fedray.data.settings import Data
+from fedray.data.settings import Data, Reading
 from fedray.runtime.backend import Backend, LocalBackend
 from fedray.settings.sections import Runtime
 from fedray.tracking.mirror import Mirror
@@ -32,13 +32,13 @@ class Session:
         self.connection: tuple[str | None, bool] | None = None
         self.pool: tuple[Any, list[Backend]] = (None, [])
 
-    def dataset(self, data: Data) -> Dataset:
+    def dataset(self, data: Data, reading: Reading) -> Dataset:
         path = Path(data.name)
         version = path.stat().st_mtime_ns if path.is_absolute() and path.exists() else None
-        key = (data, references.resolve(data.name) if references.is_reference(data.name) else version)
+        key = (data, references.resolve(data.name) if references.is_reference(data.name) else version, reading)
         with self.lock:
             if key not in self.datasets:
-                self.datasets = dict(list(self.datasets.items())[-3:]) | {key: sources.load(data)}
+                self.datasets = dict(list(self.datasets.items())[-3:]) | {key: sources.load(data, reading)}
             return self.datasets[key]
 
     def forget_image_files(self) -> None:

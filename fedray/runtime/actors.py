@@ -17,7 +17,7 @@ from fedray.federation.messages import Inspect, Inspection, Request
 from fedray.runtime import arena
 from fedray.runtime.backend import serving
 from fedray.runtime.ray_pool import RayPool
-from fedray.server.loop import Progress, Server
+from fedray.server.loop import Finished, Progress, Server
 
 if TYPE_CHECKING:
     from fedray.client.worker import Worker
@@ -125,7 +125,7 @@ class ServerActor:
         with serving():
             return self.server.play_round()
 
-    def finish(self, test: bool) -> dict[str, Any]:
+    def finish(self, test: bool) -> Finished:
         assert self.server
         with serving():
             return self.server.finish(test)

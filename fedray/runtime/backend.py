@@ -14,7 +14,7 @@ from fedray.data.store import DividedStore
 from fedray.federation.experiment import Experiment, Setup
 from fedray.federation.messages import Inspect, Inspection
 from fedray.federation.pool import Call, Pool
-from fedray.server.loop import Progress, Server
+from fedray.server.loop import Finished, Progress, Server
 from fedray.settings.sections import Runtime
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Backend(ABC):
     def play_round(self) -> Progress: ...
 
     @abstractmethod
-    def finish(self, test: bool) -> dict[str, Any]: ...
+    def finish(self, test: bool) -> Finished: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -101,7 +101,7 @@ class LocalBackend(Backend):
         with serving():
             return self.server.play_round()
 
-    def finish(self, test: bool) -> dict[str, Any]:
+    def finish(self, test: bool) -> Finished:
         assert self.server
         with serving():
             return self.server.finish(test)

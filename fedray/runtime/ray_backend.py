@@ -17,7 +17,7 @@ from fedray.runtime.actors import Context, ServerActor
 from fedray.runtime.backend import Backend
 from fedray.runtime.cluster import Cluster
 from fedray.runtime.ray_pool import MAX_DEATHS, cause_of, fetch
-from fedray.server.loop import Progress
+from fedray.server.loop import Finished, Progress
 
 
 class RayBackend(Backend):
@@ -58,7 +58,7 @@ class RayBackend(Backend):
         self.round = progress.record["round"]
         return progress
 
-    def finish(self, test: bool) -> dict[str, Any]:
+    def finish(self, test: bool) -> Finished:
         return self._ask(lambda server: server.finish.remote(test))
 
     def close(self) -> None:

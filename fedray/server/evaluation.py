@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from fedray.base.errors import TrainingFailed
 from fedray.base.vectors import Weights
 from fedray.federation.experiment import Experiment
@@ -33,9 +35,9 @@ class Evaluator:
         """Give each metric under a name such as `val_accuracy`."""
         return self._named(split, self._measure(split, weights).whole)
 
-    def test_in_full(self, weights: Weights) -> tuple[Scores, dict[str, Any]]:
-        """Give the test split's part of the result, and the details by class, client and site."""
-        measured = self._measure("test", weights, by_site=True)
+    def test_in_full(self, weights: Weights) -> tuple[Scores, dict[str, Any], np.ndarray]:
+        """Give the test split's part of the result, the details by class, client and site, and each row's outputs."""
+        measured = self._measure("test", weights, in_full=True)
         further, details = self.task.details(measured.whole, self.experiment.roster)
         if measured.sites:
             details["sites"] = {
@@ -44,16 +46,20 @@ class Evaluator:
             }
         baseline = self.task.baseline(measured.whole, self.experiment.roster)
         constant = {f"constant_test_{name}": value for name, value in baseline.items()}
-        return {**self._named("test", measured.whole), **further, **constant}, details
+        return (
+            {**self._named("test", measured.whole), **further, **constant},
+            details,
+            np.concatenate(measured.observed),
+        )
 
-    def _measure(self, split: str, weights: Weights, by_site: bool = False) -> Measurement:
+    def _measure(self, split: str, weights: Weights, in_full: bool = False) -> Measurement:
         """The parts follow from the split alone, so the number of workers changes no bit."""
         rows = range(self.experiment.roster.split_sizes[split])
         pairs_of_parts = math.ceil(len(rows) * self.experiment.model.activations / ACTIVATIONS_IN_A_CALL / 2)
         size = math.ceil(len(rows) / (2 * pairs_of_parts))
         model = self.pool.broadcast(weights)
         calls = [
-            self.pool.submit(Evaluate(split, rows[start : start + size], by_site), model) for start in rows[::size]
+            self.pool.submit(Evaluate(split, rows[start : start + size], in_full), model) for start in rows[::size]
         ]
         measured = functools.reduce(self._merged, map(self.pool.result, calls))
         if not measured.finite:
@@ -68,7 +74,8 @@ class Evaluator:
                 sites[site] = (earlier_rows + rows, self.task.merge(earlier, statistics))
             else:
                 sites[site] = (rows, statistics)
-        return Measurement(first.finite and second.finite, self.task.merge(first.whole, second.whole), sites)
+        whole = self.task.merge(first.whole, second.whole)
+        return Measurement(first.finite and second.finite, whole, sites, first.observed + second.observed)
 
     def _named(self, split: str, statistics: Statistics) -> Scores:
         return {f"{split}_{name}": value for name, value in self.task.results(statistics).items()}

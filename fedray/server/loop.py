@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedray.base.errors import TrainingFailed
 from fedray.base.vectors import Weights, finite, finite_where_changed
 from fedray.federation.experiment import Experiment
@@ -29,6 +31,13 @@ class Progress:
     record: Record
     done: bool
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: dict[str, Any]
+    test_outputs: np.ndarray | None
+    """This is what the task observed of each test row."""
 
 
 @dataclass
@@ -105,7 +114,7 @@ class Server:
         while self.state.clock.round < round_number:
             self.play_round()
 
-    def finish(self, test: bool) -> dict[str, Any]:
+    def finish(self, test: bool) -> Finished:
         """Write the models, and give the result. Trials pass `test=False`, since no search may see the test split."""
         state = self.state
         self._checkpoint()
@@ -119,8 +128,9 @@ class Server:
         if self.settings.is_out_of_patience(state.record):
             result["stopped_by"] = "patience"
         last_is_best = state.best.round == state.clock.round
+        outputs = None
         if test:
-            scores, details = self.evaluator.test_in_full(state.model.weights)
+            scores, details, outputs = self.evaluator.test_in_full(state.model.weights)
             self.folder.write_details(details)
             best = scores if last_is_best else self.evaluator.scores("test", state.best.weights)
             result |= scores
@@ -134,7 +144,7 @@ class Server:
             best_call = self.pool.submit(Export("best.safetensors", with_adapters=False), state.best.weights)
             files = self.pool.result(best_call) | self.pool.result(last)
         self.folder.write_files(files)
-        return {**result, "wall_seconds": self._wall_seconds()}
+        return Finished({**result, "wall_seconds": self._wall_seconds()}, outputs)
 
     def _play_turn(self, turn: Turn, played: _Round) -> None:
         state = self.state
@@ -190,8 +200,7 @@ class Server:
         evaluate = self.settings.evaluate
         for split in ("val", "test") if evaluate.test else ("val",):
             state.record |= self.evaluator.scores(split, state.model.weights)
-        value = state.record[f"val_{evaluate.best_by}"] or 0
-        score = -value if evaluate.best_by == "loss" else value
+        score = self.settings.score(state.record)
         if state.best is None or score > state.best.score:
             state.best = Best(state.clock.round, score, state.model.weights)
         if self.settings.stop.patience:

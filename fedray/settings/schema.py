@@ -1,13 +1,15 @@
 """The sections are composed into the settings of one run, which refuse what does not go together."""
 
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
 
+from fedray.base import hub
 from fedray.base.parts import BadKey, Choice, Need, Part, Section
 from fedray.data.partitions import PARTITIONS, Partition
-from fedray.data.settings import Data
+from fedray.data.settings import Data, Reading
 from fedray.methods.aggregators import AGGREGATORS, Aggregator
 from fedray.methods.algorithms import ALGORITHMS, Algorithm
 from fedray.methods.compression import COMPRESSORS, Compressor
@@ -15,6 +17,8 @@ from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser
 from fedray.methods.weighting import WEIGHTINGS, Weighting
 from fedray.models.settings import Lora, Model
 from fedray.settings.sections import Evaluate, Runtime, Stop, Tracking
+from fedray.tasks.kinds import TASKS
+from fedray.tasks.task import Task
 from fedray.timing.devices import DEVICES, Devices
 from fedray.timing.schedules import SCHEDULES, FedBuff, Schedule
 from fedray.training.settings import Local
@@ -33,6 +37,7 @@ class Settings(Section):
     output: str | None = Field(None, description="The run folder. Default: a new one under `runs/`.")
     stop: Stop = _DEFAULT
     data: Data = _DEFAULT
+    task: Annotated[Task, TASKS] = _DEFAULT
     partition: Annotated[Partition, PARTITIONS] = _DEFAULT
     model: Model = _DEFAULT
     lora: Lora | None = None
@@ -52,6 +57,12 @@ class Settings(Section):
     def cohort(self) -> int:
         assert self.clients_per_round, "set when the data is partitioned"
         return self.clients_per_round
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(
+            self.task.reads, self.data.tokenizer or (self.model.name if hub.is_named(self.model.name) else None)
+        )
 
     @property
     def keeps_residual(self) -> bool:
@@ -79,8 +90,21 @@ class Settings(Section):
         return min(1, max(record.get("round", 0) / self.rounds, seconds))
 
     def is_over(self, record: Mapping[str, Any]) -> bool:
-        on_target = self.stop.val_accuracy is not None and record.get("val_accuracy", 0) >= self.stop.val_accuracy
-        return self.spent(record) == 1 or on_target or self.is_out_of_patience(record)
+        return self.spent(record) == 1 or self._is_on_target(record) or self.is_out_of_patience(record)
+
+    def score(self, record: Mapping[str, Any]) -> float:
+        """Give a round's value of `evaluate.best_by`, turned so that higher is better."""
+        value = record.get(f"val_{self.evaluate.best_by}")
+        return -sys.float_info.max if value is None else self._sign * value
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.task.directions()[self.evaluate.best_by] == "lower" else 1
+
+    def _is_on_target(self, record: Mapping[str, Any]) -> bool:
+        if self.stop.target is not None and self.score(record) >= self._sign * self.stop.target:
+            return True
+        return self.stop.val_accuracy is not None and (record.get("val_accuracy") or 0) >= self.stop.val_accuracy
 
     def is_out_of_patience(self, record: Mapping[str, Any]) -> bool:
         if self.stop.patience is None or "best_round" not in record:
@@ -120,7 +144,7 @@ class Settings(Section):
         if lagging and self.server.cautious_lr and "lr" not in self.server.model_fields_set:
             vars(self)["server"] = self.server.model_copy(update={"lr": self.server.cautious_lr})
         if "lr" not in self.local.model_fields_set:
-            rate = self.local.default_rate(fine_tuning=self.model.pretrained and self.lora is None)
+            rate = self.local.default_rate(fine_tuning=self.model.is_pretrained and self.lora is None)
             vars(self)["local"] = self.local.model_copy(update={"lr": rate})
         return self
 

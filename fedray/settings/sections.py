@@ -20,6 +20,7 @@ class Stop(Section):
 
     sim_seconds: PositiveFloat | None = Field(None, description="A budget of simulated time.")
     val_accuracy: Share | None = Field(None, description="A target for accuracy on the selection half.")
+    target: float | None = Field(None, description="A target for `evaluate.best_by`, whichever way it points.")
     patience: PositiveInt | None = Field(None, description="Evaluations in a row with no gain in `evaluate.best_by`.")
 
 
@@ -28,8 +29,8 @@ class Evaluate(Section):
 
     every: PositiveInt = Field(1, description="Rounds between evaluations on the selection half.")
     test: bool = Field(False, description="Also measure the test split each time. It never selects anything.")
-    best_by: Literal["accuracy", "balanced_accuracy", "auc", "loss"] = Field(
-        "accuracy", description="The validation metric that picks `best_round`."
+    best_by: str = Field(
+        "accuracy", description="The validation metric that picks `best_round`. Default: the task's first."
     )
 
 

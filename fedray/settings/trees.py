@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedray.base import references
+from fedray.base import hub, references
 from fedray.base.errors import InputError
 from fedray.base.parts import Part, Section
 from fedray.base.places import SQLITE
@@ -20,6 +20,8 @@ _PATHS = ("output", "data.root", "partition.path", "model.weights", "devices.pat
 """The values of these keys are paths."""
 _SOURCES = ("data.name", "weighting.data")
 """The values of these keys name data: a built-in data set, a path, or a reference to a user's code."""
+_CODE = ("model.name", "task.loss", "task.metrics", "local.transform")
+"""The values of these keys may be references to a user's code, as may any `kind`."""
 _VERBATIM = (*_PATHS, *_SOURCES, "tracking.experiment", "tracking.uri")
 """On the command line, the values of these keys are text and not YAML."""
 
@@ -126,10 +128,15 @@ def absolute(path: str, folder: Path) -> str:
 
 def anchor(key: str, text: Any, folder: Path) -> Any:
     """Return a key's value with any relative path in it taken from `folder`, and a built-in data set in lower case."""
+    if key == "task.metrics" and isinstance(text, list):
+        return [anchor(key, name, folder) for name in text]
     if not isinstance(text, str):
         return text
-    if references.is_reference(text) and (key.endswith(".kind") or key in ("model.name", *_SOURCES)):
+    if references.is_reference(text) and (key.endswith(".kind") or key in (*_CODE, *_SOURCES)):
         return references.anchor(text, folder)
+    if key in ("model.name", "data.tokenizer") and hub.is_named(text):
+        place = absolute(text.removeprefix(hub.PREFIX), folder)
+        return hub.PREFIX + place if Path(place).is_dir() else text
     if key in _SOURCES and is_named(text):
         return text.lower()
     if key in _PATHS or key in _SOURCES:

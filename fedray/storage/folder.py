@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from fedray.base import files
 from fedray.base.errors import InputError
 from fedray.data.class_counts import ClassCounts
+from fedray.storage import migrations
 from fedray.storage.state import Event, Record
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ _RESULTS = (
     "result.json",
     "report.html",
     "partition.json",
+    "splits.csv",
+    "predictions.csv",
 )
 _LOCK = ".lock"
 
@@ -95,6 +98,10 @@ class RunFolder:
         if isinstance(content, dict) and content.get("format", FORMAT) > FORMAT:
             raise InputError(f"{self.path} was written by a newer fedray, in format {content['format']}. Upgrade.")
         return content
+
+    def about(self) -> dict[str, Any]:
+        """Read `model.json`, with what an earlier format left unsaid."""
+        return migrations.model_description(self.read("model.json"))
 
     def class_counts(self) -> "csr_array":
         """Give each client's training images of each class, as clients × classes."""

@@ -60,6 +60,7 @@ def create(folder: RunFolder, experiment: Experiment, store: DividedStore) -> No
     files.write(folder.path / _MANIFEST, json.dumps(manifest))
     model = experiment.model
     about = {"format": FORMAT, **store.dataset.about(), **model.preprocessing, "outputs": model.outputs}
+    about["metrics"] = experiment.task.directions()
     files.write_json(folder.path / "model.json", about)
     files.write(folder.path / "class_counts.json", json.dumps(experiment.roster.class_counts.as_json()))
     rows = [store.rows(client).tolist() for client in range(len(experiment.roster.sizes))]
@@ -107,9 +108,11 @@ def check_inputs(folder: RunFolder, setup: Setup, store: DividedStore) -> None:
 def inspection_for_resume(folder: RunFolder) -> Inspect:
     """The run keeps the layout that its checkpoints are in, and reads its model's outputs as it did."""
     layout = TypeAdapter(Layout).validate_python(folder.read(_MANIFEST)["layout"])
-    return Inspect(layout, folder.read("model.json").get("outputs", "logits"))
+    return Inspect(layout, folder.about()["outputs"])
 
 
 def _unplaced(value: Any) -> Any:
     """A user's module is the same one in another folder, as it is in each Ray job's copy."""
+    if isinstance(value, list):
+        return list(map(_unplaced, value))
     return Path(value).name if isinstance(value, str) and references.is_reference(value) else value

@@ -7,7 +7,13 @@ import xxhash
 
 from fedray.data.settings import Data
 
-_ADDED_IN_FORMAT_2 = {"aggregator.kind": "mean", "runtime.accelerate": True, "data.legacy": True}
+_ADDED_IN_FORMAT_2 = {
+    "aggregator.kind": "mean",
+    "runtime.accelerate": True,
+    "data.legacy": True,
+    "task.kind": "auto",
+    "task.metrics": [],
+}
 _NO_CODE = xxhash.xxh3_64_hexdigest(b"")
 FORMAT_1_DEFAULTS = {"local.lr": 0.05, "data.legacy": True}
 """These defaults have changed since. A study or comparison that began under them goes on under them."""
@@ -39,7 +45,15 @@ def data_settings(data: Data, first_format: int) -> Data:
 
 
 def fingerprints(stored: dict[str, str]) -> dict[str, str]:
-    return {"the code of aggregator": _NO_CODE, **stored}
+    added = ("aggregator", "task", "a loss, metric or transform")
+    return {**{f"the code of {name}": _NO_CODE for name in added}, **stored}
+
+
+def model_description(stored: dict[str, Any]) -> dict[str, Any]:
+    """Give the contents of `model.json`. Format 1 only classified images."""
+    metrics = {**dict.fromkeys(("accuracy", "balanced_accuracy", "auc"), "higher"), "loss": "lower"}
+    first = {"task": "classification", "inputs": "images", "noun": "images", "metrics": metrics, "outputs": "logits"}
+    return {**first, **stored}
 
 
 def identity(stored: dict[str, Any]) -> dict[str, Any]:

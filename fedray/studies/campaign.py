@@ -134,7 +134,7 @@ class Campaign:
                 )
         self.fingerprints = []
         for settings in sorted(examples, key=lambda settings: settings.data.name):
-            dataset = session.dataset(placed(settings).data)
+            dataset = session.dataset(placed(settings).data, settings.reading)
             self.fingerprints.append((settings, fingerprints(*prepare(settings, dataset))))
 
     def start_pool(self, most_runs: int) -> None:
@@ -151,8 +151,8 @@ class Campaign:
 
         facts = {}
         for settings in examples:
-            setup, store = prepare(settings, self.session.dataset(placed(settings).data))
-            key = repr((settings.model, settings.lora, settings.data))
+            setup, store = prepare(settings, self.session.dataset(placed(settings).data, settings.reading))
+            key = repr((settings.model, settings.lora, settings.data, settings.task, settings.local.transform))
             if key not in facts:
                 facts[key] = self.backends[0].inspect(setup, store, Inspect()).facts
             try:

@@ -19,7 +19,6 @@ from fedray.base.parts import BadKey, Share
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, check_distinct, overlap
-from fedray.tasks import metrics
 
 if TYPE_CHECKING:
     from fedray.runs.driver import Role
@@ -28,7 +27,11 @@ if TYPE_CHECKING:
 SEARCHED_MARK = "# Searched: "
 """In a study's `best.yaml`, the searched keys follow this."""
 SCORES = [
-    *(f"{split}_{name}" for split in ("test", "val", "best_test") for name in metrics.METRICS),
+    *(
+        f"{split}_{name}"
+        for split in ("test", "val", "best_test")
+        for name in ("accuracy", "balanced_accuracy", "auc", "loss")
+    ),
     "worst_tenth_accuracy",
 ]
 

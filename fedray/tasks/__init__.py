@@ -1,1 +1,1 @@
-"""A task says what a batch is, what the loss is, and which metrics measure a model."""
+"""A task says what the loss is, and which metrics measure a model. Each has its own file."""

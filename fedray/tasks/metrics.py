@@ -1,117 +1,77 @@
-"""These are the metrics of classification. Accuracy and AUC are as MedMNIST defines them.
+"""A metric is measured on the workers, in statistics that merge. These are the base and the forms that tasks share."""
 
-Targets are a class for each example or, for multi-label data, a 0 or 1 for each class.
-A class that the examples lack is left out of the means over classes.
-"""
-
-from typing import NamedTuple
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fedray.tasks.task import Metric
 
-METRICS = ("accuracy", "balanced_accuracy", "auc", "loss")
+class Metric(ABC):
+    """Workers measure their own rows, and the server merges their statistics into one result."""
 
+    lower_is_better: bool = False
 
-def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
-    return np.exp(_log_probabilities(logits, multi_label))
+    @abstractmethod
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> Any:
+        """Give the statistic of some examples."""
+
+    def merge(self, first: Any, second: Any) -> Any:
+        """Give the statistic of both sets of examples. Most statistics are sums."""
+        return first + second
+
+    @abstractmethod
+    def result(self, statistic: Any) -> float | None:
+        """Give the metric's value, or None where these examples leave it undefined."""
 
 
 class Mean(Metric):
     """The statistic is a sum and a count."""
 
-    def result(self, statistic: np.ndarray) -> float:
-        total, count = statistic
-        return float(total / count)
-
-
-class Accuracy(Mean):
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        right = (outputs > 0) == targets if targets.ndim == 2 else outputs.argmax(axis=1) == targets
-        return np.array([right.sum(), right.size])
-
-
-class Loss(Mean):
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        logs = _log_probabilities(outputs, multi_label=targets.ndim == 2)
-        if targets.ndim == 2:
-            losses = -np.where(targets, logs, logs - outputs)
-        else:
-            losses = -logs[np.arange(len(targets)), targets]
-        return np.array([losses.sum(), losses.size])
-
-
-class Hits(NamedTuple):
-    """Each class has `total` examples, of which the model finds `found`."""
-
-    found: np.ndarray
-    total: np.ndarray
-
-    @property
-    def rates(self) -> np.ndarray:
-        """A class with no examples gets NaN."""
-        return np.divide(self.found, self.total, out=np.full(len(self.total), np.nan), where=self.total > 0)
-
-
-class BalancedAccuracy(Metric):
-    """The statistic holds the `Hits` of each class's examples and, for multi-label data, of its counter-examples."""
-
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        if targets.ndim == 2:
-            present = targets > 0
-            positives = Hits(((outputs > 0) & present).sum(axis=0), present.sum(axis=0))
-            negatives = Hits(((outputs < 0) & ~present).sum(axis=0), (~present).sum(axis=0))
-            return np.array([positives, negatives])
-        classes = outputs.shape[1]
-        found = np.bincount(targets[outputs.argmax(axis=1) == targets], minlength=classes)
-        return np.array([Hits(found, np.bincount(targets, minlength=classes))])
-
     def result(self, statistic: np.ndarray) -> float | None:
-        return mean_of_known(np.mean([Hits(*hits).rates for hits in statistic], axis=0))
+        total, count = statistic
+        return float(total / count) if count else None
 
 
-class Scored(NamedTuple):
-    """These are some examples' log-probabilities, as examples × classes, and their targets."""
+@dataclass(frozen=True)
+class ColumnMean(Mean):
+    """A task whose outputs are large has reduced each row to a few numbers. This is the mean of one, without NaN."""
 
-    scores: np.ndarray
-    targets: np.ndarray
+    column: int
+    lower_is_better: bool = False
+    weight_column: int | None = None
 
-    @classmethod
-    def joined(cls, parts: list["Scored"]) -> "Scored":
-        return cls(np.concatenate([part.scores for part in parts]), np.concatenate([part.targets for part in parts]))
-
-    def of_class(self, label: int) -> tuple[np.ndarray, np.ndarray]:
-        """Give a class's scores on its own examples and, sorted, on all the others."""
-        positive = self.targets[:, label] > 0 if self.targets.ndim == 2 else self.targets == label
-        return self.scores[positive, label], np.sort(self.scores[~positive, label])
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        known = outputs[~np.isnan(outputs[:, self.column])].astype(np.float64)
+        weights = np.ones(len(known)) if self.weight_column is None else known[:, self.weight_column]
+        return np.array([known[:, self.column] @ weights, weights.sum()])
 
 
-class Auc(Metric):
-    """An exact AUC ranks all the scores together, so its statistic is a list of `Scored` and not a sum."""
+@dataclass(frozen=True)
+class FunctionMetric(Metric):
+    """A function of all the targets and predictions needs them together, so the statistic is a list of them."""
 
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> list[Scored]:
-        return [Scored(_log_probabilities(outputs, multi_label=targets.ndim == 2), targets)]
+    function: Callable[[np.ndarray, np.ndarray], float]
+    predictions: Callable[[np.ndarray], np.ndarray]
+    lower_is_better: bool = False
 
-    def result(self, statistic: list[Scored]) -> float | None:
-        scored = Scored.joined(statistic)
-        return mean_of_known(np.array([_area(*scored.of_class(label)) for label in range(scored.scores.shape[1])]))
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(targets, self.predictions(outputs))]
+
+    def result(self, statistic: list[tuple[np.ndarray, np.ndarray]]) -> float | None:
+        value = value_of(self.function, *map(np.concatenate, zip(*statistic)))
+        return value if math.isfinite(value) else None
+
+
+def value_of(function: Callable[..., float], targets: np.ndarray, predictions: np.ndarray) -> float:
+    """Call a user's metric. It gives NaN where the rows leave it undefined, as those of a site with one class may."""
+    try:
+        return float(function(targets, predictions))
+    except (ValueError, IndexError, ZeroDivisionError):
+        return math.nan
 
 
 def mean_of_known(values: np.ndarray) -> float | None:
     return None if np.isnan(values).all() else float(np.nanmean(values))
-
-
-def _log_probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
-    logits = logits.astype(np.float64)
-    if multi_label:
-        return -np.logaddexp(0, -logits)
-    logits -= logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
-
-def _area(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """This is the chance that a positive outscores a negative, with ties as a half."""
-    if not len(positives) or not len(negatives):
-        return np.nan
-    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
-    return float(below.mean() / (2 * len(negatives)))

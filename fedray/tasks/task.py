@@ -1,84 +1,212 @@
-"""Training, evaluation and the server know a task only through these two base classes.
+"""Training, evaluation and the server know a task only through this base class.
 
 The server holds a task too, so a task's file imports PyTorch only inside the methods that workers call.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+from pydantic import Field, PrivateAttr, field_validator
 
-from fedray.data.dataset import Split
+from fedray.base import references
+from fedray.base.errors import InputError, suggest
+from fedray.base.parts import Part
+from fedray.base.vectors import finite
+from fedray.data.settings import TaskKind
+from fedray.data.split import Batch, Split
 from fedray.data.store import Roster
+from fedray.tasks import own_code
+from fedray.tasks.metrics import FunctionMetric, Mean, Metric
+from fedray.tasks.own_code import Probe
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 Statistics = dict[str, Any]
 """This holds each metric's statistic, under the metric's name."""
+Column = tuple[str, Any]
+"""This is a title, and a value for each row. Titles may repeat, since a class can have any name."""
 
 
-class Metric(ABC):
-    """Workers measure their own rows, and the server merges their statistics into one result."""
+@dataclass(frozen=True)
+class Labels:
+    """A task knows this of the data's labels."""
 
-    @abstractmethod
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> Any:
-        """Give the statistic of some examples."""
+    classes: tuple[str, ...] = ()
+    multi_label: bool = False
+    mean: float = 0.0
+    std: float = 1.0
+    """The mean and the deviation are those of a regression's training labels."""
 
-    def merge(self, first: Any, second: Any) -> Any:
-        """Give the statistic of both sets of examples. Most statistics are sums."""
-        return first + second
-
-    @abstractmethod
-    def result(self, statistic: Any) -> float | None:
-        """Give the metric's value, or None where these examples leave it undefined."""
-
-
-class Batch(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
+    @classmethod
+    def of(cls, about: Mapping[str, Any]) -> Labels:
+        """Read them from the contents of `model.json`."""
+        scale = (about.get("target_mean", 0.0), about.get("target_std", 1.0))
+        return cls(tuple(about["classes"]), about["multi_label"], *scale)
 
 
-class Task(ABC):
-    @property
-    @abstractmethod
-    def metrics(self) -> dict[str, Metric]: ...
+@dataclass(frozen=True)
+class Pass:
+    """A task is lent these to observe a model on some rows."""
 
-    @abstractmethod
-    def batch(
-        self,
-        examples: Split,
-        values: np.ndarray | Tensor,
-        rows: np.ndarray,
-        augmentations: np.ndarray | None,
-        device: torch.device,
-    ) -> Batch:
-        """Take some rows of the examples, whose `values` may lie on the device already."""
+    examples: Split
+    batch: Callable[[np.ndarray], Batch]
+    """This takes some rows of the examples, as the model gets them."""
+    model: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _Binding:
+    labels: Labels = field(default_factory=Labels)
+    loss: Callable[..., Tensor] | None = None
+    metrics: dict[str, own_code.OwnMetric] = field(default_factory=dict)
+
+
+class Task(Part):
+    """A task says what the loss is, and what is measured. A subclass of your own needs only `losses`."""
+
+    loss: str | None = Field(None, description="The task's own choices, or `module:function(outputs, labels)`.")
+    metrics: tuple[str, ...] = Field((), description="Further metrics, each a `module:function(labels, predictions)`.")
+
+    reads: ClassVar[TaskKind | None] = None
+    """The labels are read as for this task. None leaves that to the data."""
+    loss_names: ClassVar[tuple[str, ...]] = ()
+    gives_class_scores: ClassVar[bool] = False
+    """Whether the outputs are logits. A model's final sigmoid or softmax is then undone."""
+    _binding: _Binding = PrivateAttr(_Binding())
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Give each example's loss. It must not depend on the batch's other examples, which may be another client's."""
 
-    @abstractmethod
-    def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        """Turn a model's outputs into what users are given."""
+    def output_count(self) -> int:
+        """A model is built with this many outputs."""
+        return 1 if self.reads == "regression" else len(self.labels.classes)
 
-    @abstractmethod
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        """Turn what was observed of some rows into what users and their metrics are given."""
+        return outputs
+
+    def measures(self) -> dict[str, Metric]:
+        """Give the metrics by name. The first is the main one, and `loss` must be among them."""
+        return {"loss": _MeanLoss(self)}
+
+    def columns(self, predictions: np.ndarray) -> list[Column]:
+        """Lay predictions out as a table."""
+        if predictions.ndim == 1:
+            return [("prediction", predictions)]
+        return [(f"output {number}", column) for number, column in enumerate(predictions.T)]
+
+    def weights(self, targets: Tensor) -> Tensor | None:
+        """Give each example's weight in a batch's loss, or None if all count alike."""
+        return None
+
+    def observe(self, lent: Pass, rows: np.ndarray) -> np.ndarray:
+        """Give a few numbers for each row, from which all metrics follow. Nothing else leaves the worker."""
+        return lent.model(lent.batch(rows).inputs).cpu().numpy()
+
     def baseline(self, statistics: Statistics, roster: Roster) -> dict[str, float]:
         """Give what a model that always gives one answer would score on the measured examples."""
+        return {}
 
-    @abstractmethod
     def details(self, statistics: Statistics, roster: Roster) -> tuple[dict[str, float | None], dict[str, Any]]:
         """Give what the test split's statistics add to `result.json`, and what goes into `details.json`."""
+        return {}, {}
+
+    def probe(self) -> Probe | None:
+        """Make up predictions on which to try a user's metric."""
+        return None
+
+    def bound(self, labels: Labels) -> Self:
+        """Give a copy that knows the data's labels, and holds the user's functions, so that they travel with it."""
+        task = self.model_copy()
+        task._binding = _Binding(labels)
+        loss = references.resolve(self.loss) if self.loss and references.is_reference(self.loss) else None
+        metrics = own_code.metrics(self.metrics, task.measures().keys(), task.probe()) if self.metrics else {}
+        task._binding = _Binding(labels, loss, metrics)
+        return task
+
+    @property
+    def labels(self) -> Labels:
+        return self._binding.labels
+
+    @property
+    def own_metrics(self) -> dict[str, own_code.OwnMetric]:
+        return self._binding.metrics
+
+    @property
+    def reads_class_counts(self) -> bool:
+        """Whether `training_losses` needs each example's client's class counts."""
+        return False
+
+    @property
+    def has_own_loss(self) -> bool:
+        """A user's loss might read a batch's other examples, so it is never given a stack of clients."""
+        return not self.is_built_in or self._binding.loss is not None
+
+    def is_finite(self, observed: np.ndarray) -> bool:
+        """Say whether the model's outputs were, given what was observed of them."""
+        return finite(observed)
+
+    def training_losses(self, outputs: Tensor, targets: Tensor, class_counts: Tensor | None = None) -> Tensor:
+        """Give each example's loss as the settings choose it."""
+        losses = (self._binding.loss or self.losses)(outputs, targets)
+        return own_code.by_example(losses, targets, self.loss or self.kind)
+
+    def all_metrics(self) -> dict[str, Metric]:
+        own = {
+            name: FunctionMetric(metric.function, self.predictions, metric.lower_is_better)
+            for name, metric in self.own_metrics.items()
+        }
+        measures = self.measures()
+        return {**measures, **{name: metric for name, metric in own.items() if name not in measures}}
+
+    def directions(self) -> dict[str, str]:
+        """Say for each metric, the main one first, whether `higher` or `lower` is better."""
+        return {name: "lower" if metric.lower_is_better else "higher" for name, metric in self.all_metrics().items()}
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> Statistics:
-        return {name: metric.measure(outputs, targets) for name, metric in self.metrics.items()}
+        return {name: metric.measure(outputs, targets) for name, metric in self.all_metrics().items()}
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
-        return {name: metric.merge(first[name], second[name]) for name, metric in self.metrics.items()}
+        return {name: metric.merge(first[name], second[name]) for name, metric in self.all_metrics().items()}
 
     def results(self, statistics: Statistics) -> dict[str, float | None]:
-        return {name: metric.result(statistics[name]) for name, metric in self.metrics.items()}
+        return {name: metric.result(statistics[name]) for name, metric in self.all_metrics().items()}
+
+    def check_metric(self, key: str, name: str) -> None:
+        if name not in self.all_metrics():
+            raise InputError(f"{key}: {self.kind} has no metric {name}. {suggest(name, self.all_metrics())}")
+
+    @field_validator("loss")
+    @classmethod
+    def _is_known(cls, loss: str | None) -> str | None:
+        if loss is None or loss in cls.loss_names or references.is_reference(loss):
+            return loss
+        raise ValueError(f"this task has no loss {loss!r}. {suggest(loss, [*cls.loss_names, 'module:function'])}")
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _are_functions(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given or ()
+        for name in names if isinstance(names, list | tuple) else ():
+            if not references.is_reference(str(name)):
+                raise ValueError(f"{name!r} is not a module:function. The task's own metrics are always measured.")
+        return names
+
+
+@dataclass(frozen=True)
+class _MeanLoss(Mean):
+    task: Task
+    lower_is_better: bool = True
+
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        import torch
+
+        losses = self.task.training_losses(torch.tensor(outputs), torch.tensor(targets))
+        return np.array([losses.double().sum().item(), len(losses)])

@@ -43,7 +43,7 @@ class Acceleration:
 class ModelFacts:
     layout: Layout
     activations: int
-    """The largest tensor that one example becomes has this many entries."""
+    """The largest tensor that one usual example becomes has this many entries."""
     outputs: OutputKind
     unused: tuple[str, ...]
     """These trainable parameters got no gradient."""

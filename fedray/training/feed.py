@@ -1,6 +1,7 @@
 """A feed turns rows of one split into batches on the device, in the form that the model takes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +9,31 @@ import torch
 from torch import Tensor
 
 from fedray.base.determinism import borrow
-from fedray.data.dataset import Split
-from fedray.tasks.task import Batch, Task
+from fedray.data.split import Batch, Draws, Split
+from fedray.tasks.task import Task
+from fedray.training import batches
 from fedray.training.batches import StepRows
+from fedray.training.settings import Local
+from fedray.training.transforms import Transform
 
 
-def resident(examples: Split, device: torch.device) -> np.ndarray | Tensor:
-    """Put a split's values on the GPU if they fit in a quarter of its free memory. Else they stay where they are."""
-    pixels = examples.pixels
-    fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4
-    return borrow(pixels, device) if fits and pixels.dtype in (np.uint8, np.float32) else pixels
+class OwnersCounts:
+    """This gives each row its client's count of each class. A client's counts are made when it first trains."""
+
+    def __init__(self, examples: Split, client_rows: Sequence[np.ndarray], classes: int) -> None:
+        self.owners = np.empty(len(examples), np.int64)
+        for client, rows in enumerate(client_rows):
+            self.owners[rows] = client
+
+        @functools.lru_cache(1024)
+        def counts(client: int) -> np.ndarray:
+            return np.bincount(examples.labels[client_rows[client]], minlength=classes).astype(np.float32)
+
+        self.of_client = counts
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        clients, places = np.unique(self.owners[rows], return_inverse=True)
+        return np.stack([self.of_client(client) for client in clients.tolist()])[places.reshape(rows.shape)]
 
 
 @dataclass(frozen=True)
@@ -27,19 +43,50 @@ class Feed:
     values: np.ndarray | Tensor
     preprocessing: Callable[[Tensor], Tensor]
     device: torch.device
+    transform: Transform | None = None
+    counts: OwnersCounts | None = None
 
-    @property
-    def axes(self) -> int:
-        """An image has this many axes beside its channels."""
-        return self.values.ndim - 2
+    def steps(self, client_rows: list[np.ndarray], rngs: list[np.random.Generator], local: Local) -> Iterator[StepRows]:
+        """Give the training steps of clients that come in order of falling size."""
+        needs_seeds = self.examples.needs_seeds or self.transform is not None
+        return batches.steps(client_rows, rngs, local, self.examples.axes, needs_seeds)
 
     def batch(self, step: StepRows) -> Batch:
         """Both tensors begin with the axes samples × clients."""
         rows = step.rows.ravel()
-        augmentations = None if step.augmentations is None else step.augmentations.reshape(len(rows), -1)
-        inputs, targets = self.task.batch(self.examples, self.values, rows, augmentations, self.device)
-        return Batch(self.preprocessing(inputs).unflatten(0, step.rows.shape), targets.unflatten(0, step.rows.shape))
+        moves = None if step.moves is None else step.moves.reshape(len(rows), -1)
+        draws = Draws(moves, None if step.seeds is None else step.seeds.ravel())
+        taken = self.examples.batch(self.values, rows, draws, self.device)
+        inputs, targets = (tensor.unflatten(0, step.rows.shape) for tensor in taken)
+        if self.transform and step.seeds is not None:
+            inputs, targets = self._transformed(Batch(inputs, targets), step, step.seeds[0])
+        return Batch(self.preprocessing(inputs.flatten(0, 1)).unflatten(0, step.rows.shape), targets)
 
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def class_counts(self, step: StepRows) -> Tensor | None:
+        """Give samples × clients × classes, if the loss reads them."""
+        return None if self.counts is None else borrow(self.counts[step.rows], self.device)
+
+    def losses(self, outputs: Tensor, targets: Tensor, class_counts: Tensor | None = None) -> Tensor:
         """Give each sample's loss, as samples × clients."""
-        return self.task.losses(logits.flatten(0, 1), targets.flatten(0, 1)).view(logits.shape[:2])
+        counts = None if class_counts is None else class_counts.flatten(0, 1)
+        return self.task.training_losses(outputs.flatten(0, 1), targets.flatten(0, 1), counts).view(outputs.shape[:2])
+
+    def mean_loss(self, model: Callable[[Tensor], Tensor], step: StepRows) -> tuple[Tensor, int]:
+        """Give one client's loss in a step, and the number of samples or tokens that it is a mean over."""
+        inputs, targets = self.batch(step)
+        losses = self.losses(model(inputs), targets, self.class_counts(step))
+        weights = self.task.weights(targets)
+        if weights is None:
+            return losses.mean(), len(inputs)
+        total = int(weights.sum())
+        return (losses * weights).sum() / max(total, 1), total
+
+    def _transformed(self, batch: Batch, step: StepRows, seeds: np.ndarray) -> Batch:
+        """Each client's real samples are transformed by themselves, and then padded again."""
+        assert self.transform
+        by_client = []
+        for client, count in enumerate(step.counts):
+            own = Batch(*(tensor[:count, client] for tensor in batch))
+            padded = torch.arange(len(step.rows), device=self.device).clamp(max=count - 1)
+            by_client.append([tensor[padded] for tensor in self.transform(own, int(seeds[client]), self.device)])
+        return Batch(*(torch.stack(tensors, dim=1) for tensors in zip(*by_client)))

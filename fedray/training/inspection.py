@@ -51,12 +51,14 @@ class BuiltModel:
     def network(self, facts: ModelFacts, mixed: bool = False) -> Network:
         for name in facts.layout.constants:
             self.first_values.pop(name, None)
-        frozen_base = self.recipe.lora is not None
-        return Network(self.module, self.first_values, facts, self.recipe.classes, frozen_base, mixed)
+        return Network(self.module, self.first_values, facts, self.recipe, mixed)
 
     def noise(self, samples: int, side: int | None = None) -> Tensor:
         """Make a batch of the shape that the model gets, or of the shape that it would get at another side."""
-        channels, *size = self.preprocessing.about(self.recipe.image_shape)["input_shape"]
+        if self.recipe.inputs == "text":
+            length, vocabulary = self.recipe.shape
+            return torch.randint(1, vocabulary, (samples, length)).to(self.device)
+        channels, *size = self.preprocessing.about(self.recipe.shape)["input_shape"]
         return torch.randn(samples, channels, *(size if side is None else [side] * len(size))).to(self.device)
 
 
@@ -66,24 +68,27 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
     frozen_base = model.recipe.lora is not None
     # Until it is known which frozen parameters move, each that still has a copy is taken to.
     layout = natural_layout(module, frozen_base, moving=model.first_values)
-    about = model.preprocessing.about(model.recipe.image_shape)
+    is_text = model.recipe.inputs == "text"
+    about = {} if is_text else model.preprocessing.about(model.recipe.shape)
     facts = ModelFacts(layout, 1, "logits", (), model.device.type, about)
     network = model.network(facts)
     with seeded(stream(0, "probe"), model.device), _leaving_no_trace(network):
-        samples = 8 if math.prod(about["input_shape"]) <= 3 * 64**2 else 3
-        images = model.noise(samples)
-        watch = _Watch(images.shape[2:])
+        samples = 3 if is_text or math.prod(about["input_shape"]) > 3 * 64**2 else 8
+        inputs = model.noise(samples)
+        watch = _Watch(inputs.shape[2:])
         # A frozen copy that follows the trainable parameters only moves once they have.
         has_frozen = not all(parameter.requires_grad for parameter in module.parameters())
         trained = network.shaken_weights(stream(0, "probe weights")) if has_frozen else None
         with _naming_the_size(model, network):
             with network.in_mode(Mode.PREDICT), watch, torch.no_grad():
-                _check_shape(outputs.main_output(module(images.clone())), samples, model.recipe.classes)
+                _check_shape(outputs.called(module, inputs.clone()), inputs, model.recipe)
+                if model.recipe.task == "language":
+                    _check_causal(module, inputs)
             with network.in_mode(Mode.TRAIN, trained):
                 with watch, Departures(network.batch_counters(), records_statistics=True):
-                    output = outputs.main_output(module(images.clone()))
-                _check_shape(output, samples, model.recipe.classes)
-                kind = outputs.kind_of(output)
+                    output = outputs.called(module, inputs.clone())
+                _check_shape(output, inputs, model.recipe)
+                kind = outputs.kind_of(output) if model.recipe.gives_class_scores else "logits"
                 unused = _unused(output, network)
                 moving = _moved(model)
     _check_adapters(module, watch.used)
@@ -138,7 +143,7 @@ class _Watch(TorchFunctionMode):
 
     def check_whole_image_is_seen(self) -> None:
         unseen = min(self.unseen_pixels, default=0)
-        side = min(self.image_size)
+        side = min(self.image_size, default=0)
         if unseen > max(3, _MOST_UNSEEN * side):
             raise InputError(
                 f"model.input_size: the model's patches leave {unseen} of an image's {side} rows or columns unseen. "
@@ -155,6 +160,8 @@ def _naming_the_size(model: BuiltModel, network: Network) -> Iterator[None]:
         raise
     except (RuntimeError, ValueError, AssertionError) as error:
         size = model.preprocessing.size
+        if not size or model.recipe.task == "segmentation":
+            raise
         for side in _USUAL_SIDES if len(size) == 2 else _USUAL_SIDES[:3]:
             try:
                 with network.in_mode(Mode.TRAIN):
@@ -171,12 +178,32 @@ def _naming_the_size(model: BuiltModel, network: Network) -> Iterator[None]:
         raise
 
 
-def _check_shape(output: Tensor, samples: int, classes: int) -> None:
-    single_logit = [(samples,), (samples, 1)] if classes == 2 else []
-    if output.shape not in [(samples, classes), *single_logit]:
+def _check_shape(output: Tensor, inputs: Tensor, recipe: Recipe) -> None:
+    samples = len(inputs)
+    classes = recipe.classes
+    if recipe.task == "language":  # A model's vocabulary may be rounded up.
+        wanted = (*inputs.shape, classes)
+        fits = output.shape[:-1] == inputs.shape and output.shape[-1] >= classes
+    else:
+        pixels = inputs.shape[2:] if recipe.task == "segmentation" else ()
+        wanted = (samples, classes, *pixels)
+        single = [(samples, 1, *pixels), *([] if pixels else [(samples,)])]
+        fits = output.shape == wanted or (classes <= 2 and output.shape in single)
+    if not fits:
+        needs = f"the data has {classes} classes" if recipe.gives_class_scores else f"the task needs {classes} each"
         raise InputError(
-            f"model.name: for {samples} images the model gives {tuple(output.shape)}, but the data has {classes} "
-            f"classes. It must give a tensor of logits, ({samples}, {classes})."
+            f"model.name: for {samples} examples the model gives {tuple(output.shape)}, but {needs}. "
+            f"It must give a tensor of {wanted}."
+        )
+
+
+def _check_causal(module: nn.Module, tokens: Tensor) -> None:
+    """A model that reads ahead would copy each next token, and seem nearly perfect."""
+    other_ending = torch.cat([tokens[:, :-1], tokens[:, -1:].roll(1, 0)], dim=1)
+    first, second = (outputs.called(module, texts)[:, :-1] for texts in (tokens, other_ending))
+    if (first - second).abs().max() > 1e-4 * first.std():
+        raise InputError(
+            "model.name: the model's outputs depend on later tokens, as BERT's do. A language model must be causal."
         )
 
 

@@ -15,6 +15,7 @@ from fedray.base.layout import TensorRole
 from fedray.base.vectors import Weights
 from fedray.models import outputs
 from fedray.models.python_state import PythonState
+from fedray.models.recipe import Recipe
 from fedray.models.tensors import hooks_of, named_tensors
 from fedray.training.facts import ModelFacts
 
@@ -33,8 +34,7 @@ class Network:
         module: nn.Module,
         first_values: dict[str, Tensor],
         facts: ModelFacts,
-        classes: int,
-        frozen_base: bool,
+        recipe: Recipe,
         mixed: bool,
     ) -> None:
         """`first_values` has a copy of every tensor that is not constant, as the module was built."""
@@ -43,8 +43,8 @@ class Network:
         self.facts = facts
         self.layout = facts.layout
         self.device = torch.device(facts.device)
-        self.classes = classes
-        self.frozen_base = frozen_base
+        self.recipe = recipe
+        self.frozen_base = recipe.lora is not None
         """Under LoRA, normalisation layers keep the statistics that they came with."""
         self.mixed = mixed
         self.tensors = named_tensors(module)
@@ -108,6 +108,10 @@ class Network:
     def _layers(self, kind: type) -> list[nn.Module]:
         return [layer for layer in self.module.modules() if isinstance(layer, kind)]
 
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(self._layers(_BatchNorm)) and not self.frozen_base
+
     def batch_counters(self) -> dict[int, Tensor]:
         """Give each BatchNorm's `num_batches_tracked`, by the identity of its running mean."""
         tracking = [layer._buffers for layer in self._layers(_BatchNorm) if layer.track_running_stats]
@@ -118,8 +122,10 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else contextlib.nullcontext()
 
     def logits(self, output: Tensor, samples: int, clients: int) -> Tensor:
-        """Read the model's main output as samples × clients × classes."""
-        return outputs.as_logits(output.reshape(samples, clients, -1), self.classes, self.facts.outputs)
+        """Read the model's main output as samples × clients × outputs. A map or a sequence is one client's."""
+        if self.recipe.task in ("segmentation", "language"):
+            return outputs.read(output, self.recipe, self.facts.outputs)[:, None]
+        return outputs.as_logits(output.reshape(samples, clients, -1), self.recipe.classes, self.facts.outputs)
 
     def first_weights(self) -> Weights:
         return self._weights(self.first_values)

@@ -13,8 +13,7 @@ from fedray.base.determinism import borrow
 from fedray.base.errors import RunError
 from fedray.base.vectors import Weights
 from fedray.methods.algorithms import Correction
-from fedray.models.outputs import main_output
-from fedray.training import batches
+from fedray.models.outputs import called
 from fedray.training.departures import Departures
 from fedray.training.feed import Feed
 from fedray.training.network import Mode, Network
@@ -34,18 +33,17 @@ class PlainTrainer(Trainer):
             correct = self._corrector(parameters, job.correction)
             loss_sum = torch.zeros((), device=self.network.device)
             samples = 0
-            steps = batches.steps([job.rows], [job.rng], local, feed.axes)
+            steps = feed.steps([job.rows], [job.rng], local)
             for step in itertools.takewhile(lambda _: wanted(), steps):
-                inputs, targets = feed.batch(step)
                 optimiser.zero_grad()
-                loss = feed.losses(model.forward(inputs), targets).mean()
+                loss, count = feed.mean_loss(model.forward, step)
                 model.backward(loss)
                 if local.clip:
                     nn.utils.clip_grad_norm_(parameters, local.clip)
                 correct()
                 optimiser.step()
-                loss_sum += loss.detach() * len(inputs)
-                samples += len(inputs)
+                loss_sum += loss.detach() * count
+                samples += count
             self._check_vectors_hold_the_model()
             end = self.network.weights()
         return _OneJob(float(loss_sum) / max(samples, 1), job.start, end)
@@ -115,7 +113,7 @@ class _OwnModule(LoadedModels):
     def forward(self, inputs: Tensor, counts: Tensor | None = None) -> Tensor:
         own = inputs[:, 0].clone(memory_format=torch.contiguous_format)
         with self.network.autocast(), self.departures:
-            output = main_output(self.network.module(own))
+            output = called(self.network.module, own)
         self.trainer.steps_taken += 1
         return self.network.logits(output, len(own), clients=1)
 

@@ -10,9 +10,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
+from fedray.base import references
 from fedray.base.parts import BadKey, Decay, Need, Section, Share, one_of
 
 
@@ -33,6 +35,16 @@ class Local(Section):
     clip: PositiveFloat | None = Field(None, description="Limit the L2 norm of the loss's gradient.")
     flip: bool = Field(False, description="Mirror half the images left to right.")
     crop: NonNegativeInt = Field(0, description="Shift each image by up to this many pixels, repeating its edge.")
+    transform: str | None = Field(
+        None, description="`module:function(inputs, labels, generator)`, applied afresh to each training batch."
+    )
+
+    @field_validator("transform")
+    @classmethod
+    def _names_a_function(cls, transform: str | None) -> str | None:
+        if transform is not None and not references.is_reference(transform):
+            raise ValueError(f"{transform!r} is not a module:function.")
+        return transform
 
     @model_validator(mode="before")
     @classmethod

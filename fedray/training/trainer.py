@@ -49,7 +49,7 @@ class LoadedModels(ABC):
 
     @abstractmethod
     def forward(self, inputs: Tensor, counts: Tensor | None = None) -> Tensor:
-        """Give samples × clients × classes, for inputs of the first few clients that are samples × clients × ….
+        """Give samples × clients × outputs, for inputs of the first few clients that are samples × clients × ….
 
         `counts` has each client's real samples, if some are padding.
         """

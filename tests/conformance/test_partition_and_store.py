@@ -9,10 +9,11 @@ import pytest
 from helpers import save_blobs
 from implementations import implementations, instances, name
 
-from fedray.data.dataset import Split
+from fedray.data.dataset import SPLITS
 from fedray.data.partitions import Dirichlet, Partition, Quantity, Shards
 from fedray.data.readers import sources
-from fedray.data.store import SPLITS, DividedStore, Store
+from fedray.data.split import Split
+from fedray.data.store import DividedStore, Store
 from fedray.federation.experiment import prepare
 from fedray.settings.loading import load
 

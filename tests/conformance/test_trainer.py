@@ -18,7 +18,6 @@ from fedray.federation.experiment import prepare
 from fedray.federation.messages import Inspect
 from fedray.methods.algorithms import Correction
 from fedray.settings.loading import load
-from fedray.training import batches
 from fedray.training.batches import StepRows
 from fedray.training.network import Mode
 from fedray.training.plain import PlainTrainer
@@ -58,7 +57,7 @@ class Bench:
         else:
             optimiser = torch.optim.SGD(module.parameters(), momentum=local.momentum, **options)
         losses = []
-        for step in batches.steps([rows], [np.random.default_rng(len(rows))], local, self.feed.axes):
+        for step in self.feed.steps([rows], [np.random.default_rng(len(rows))], local):
             inputs, targets = self.batch(step)
             optimiser.zero_grad()
             loss = cross_entropy(module(inputs), targets)

@@ -221,7 +221,7 @@ def test_one_full_batch_step_is_centralised_gradient_descent(accelerate):
 def test_drift_on_unequal_quadratic_clients(settings, reaches, accelerate, monkeypatch):
     """Client 0 has 10 samples of `(w - 0)² / 2`, and client 1 has 30 of `4 (w - 1)² / 2`: the optimum is 12 / 13."""
 
-    def quadratic(logits, second):
+    def quadratic(logits, second, class_counts):
         return (1 + 3 * second) * (logits[..., 0] - second).square() / 2
 
     def constant(channels, classes):

@@ -17,7 +17,7 @@ SPLIT_NAMES = {
 
 @dataclass(frozen=True)
 class Images:
-    """An image store as a reader made it."""
+    """A store of examples as a reader made it."""
 
     array: np.ndarray | Path
     where: Callable[[int], str]
@@ -37,6 +37,7 @@ class Raw:
     labels: np.ndarray
     sites: np.ndarray | None = None
     patients: np.ndarray | None = None
+    paths: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

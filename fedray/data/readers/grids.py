@@ -20,3 +20,10 @@ class Grid:
     """This function gives the lines after the one with the given number."""
     delimiter: str | None = None
     sheet: str | None = None
+
+
+def grid_of_records(records: dict[int, dict[str, str]]) -> Grid:
+    """See records, each under its line's number, as a table whose header is line 0."""
+    titles = list(dict.fromkeys(title for record in records.values() for title in record))
+    lines = [(number, [record.get(title, "") for title in titles]) for number, record in records.items()]
+    return Grid([(0, titles)] if titles else [], lambda _: lines)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from fedray.data import scale
-from fedray.data.dataset import Split
+from fedray.data.image_data import ImageSplit
 from fedray.data.readers.found import Images
 from fedray.data.readers.scaling import Scaled
 from fedray.data.scale import Range, Scale
 
 
-def put_on_scale(splits: dict[str, Split], images: dict[str, Images]) -> Scaled:
+def put_on_scale(splits: dict[str, ImageSplit], images: dict[str, Images]) -> Scaled:
     """Give every split the training split's range, unless its pixels are another kind of number."""
     ranges = {name: _range_of(split, images[name]) for name, split in splits.items()}
     trained_kind = splits["train"].pixels.dtype.kind
@@ -22,7 +22,7 @@ def put_on_scale(splits: dict[str, Split], images: dict[str, Images]) -> Scaled:
     return Scaled(scaled, Scale(ranges["train"]), [])
 
 
-def _range_of(split: Split, images: Images) -> Range:
+def _range_of(split: ImageSplit, images: Images) -> Range:
     """Give the first usual range that holds every pixel, or else the pixels' own."""
     pixels = split.pixels
     if pixels.dtype == np.uint8:

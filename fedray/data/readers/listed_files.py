@@ -1,10 +1,13 @@
 """The image files that a table's rows name: by a path, or by an id with no folder or no extension."""
 
+import itertools
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from fedray.data import spelling
+from fedray.data.readers import images
 from fedray.data.readers.tables import Row
 from fedray.data.readers.tree import Folder
 
@@ -28,6 +31,14 @@ def find(rows: list[Row]) -> list[Path]:
         if len(files) > 1:
             raise row.error(f"{name} could be {files[0]} or {files[1]}. Write its whole path.")
     return [files[0] for files in matches]
+
+
+def names_a_file(root: Path, name: str) -> bool:
+    """Say whether an id is the name of an image in a table's folder, or in a folder in that."""
+    if not re.fullmatch(r"[\w./-]+", name):
+        return False
+    places = [root, *itertools.islice((path for path in root.iterdir() if path.is_dir()), 50)]
+    return any(os.path.isfile(f"{place / name}{suffix}") for place in places for suffix in images.SUFFIXES)  # noqa: PTH113
 
 
 class _Index:

@@ -11,11 +11,11 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import cache, spelling
-from fedray.data.dataset import opened
 from fedray.data.labels import as_text
 from fedray.data.readers.arrays import Shape, channels_last
 from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.settings import Data
+from fedray.data.split import opened
 
 IN_MEMORY_BYTES = 256 * 2**20
 _ROLES = {

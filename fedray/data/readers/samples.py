@@ -1,6 +1,5 @@
-"""Image files with their labels, as folders and tables list them."""
+"""Image files with their labels, as folders list them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +13,7 @@ from fedray.data.settings import Data
 
 class Sample(NamedTuple):
     path: Path
-    label: str | tuple[float, ...]
-    """A name, or a value for each class."""
+    label: str
     split: str
     where: str
     """This names the sample in a message."""
@@ -23,9 +21,7 @@ class Sample(NamedTuple):
     patient: str | None = None
 
 
-def decode(
-    source: Path, samples: list[Sample], data: Data, notes: list[str], classes: Sequence[str] | None = None
-) -> Found:
+def decode(source: Path, samples: list[Sample], data: Data, notes: list[str]) -> Found:
     """Decode the samples into one image store, which all their splits share."""
     if not samples:
         raise InputError(f"{source} holds no labelled images.")
@@ -36,10 +32,11 @@ def decode(
         labels = np.array([samples[row].label for row in rows])
         sites = [samples[row].site for row in rows]
         patients = [samples[row].patient for row in rows]
-        return Raw(images, np.array(rows), labels, _column(sites), _column(patients))
+        paths = np.array([str(samples[row].path).removeprefix(f"{source}/") for row in rows], object)
+        return Raw(images, np.array(rows), labels, _column(sites), _column(patients), paths)
 
     splits = sorted({sample.split for sample in samples})
-    return Found({split: gather(split) for split in splits}, classes, notes)
+    return Found({split: gather(split) for split in splits}, notes=notes)
 
 
 def _column(names: list[str | None]) -> np.ndarray | None:

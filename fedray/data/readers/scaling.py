@@ -7,7 +7,7 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import scale, spelling
-from fedray.data.dataset import Split
+from fedray.data.image_data import ImageSplit
 from fedray.data.readers.found import Images
 from fedray.data.scale import Normalisation, Scale
 from fedray.data.settings import Data
@@ -19,13 +19,13 @@ _ADVICE = "Scale them alike or, if they are, say so with data.scale=[black,white
 class Scaled(NamedTuple):
     """A source's splits, each with its black and white."""
 
-    splits: dict[str, Split]
+    splits: dict[str, ImageSplit]
     scale: Scale
     notes: list[str]
 
 
 def put_on_scale(
-    splits: dict[str, Split], images: dict[str, Images], normalisation: Normalisation | None, data: Data
+    splits: dict[str, ImageSplit], images: dict[str, Images], normalisation: Normalisation | None, data: Data
 ) -> Scaled:
     scaling = _Scaling(splits, images, normalisation, data)
     return Scaled({name: scaling.apply(name) for name in splits}, scaling.scale, scaling.notes)
@@ -33,7 +33,7 @@ def put_on_scale(
 
 class _Scaling:
     def __init__(
-        self, splits: dict[str, Split], images: dict[str, Images], normalisation: Normalisation | None, data: Data
+        self, splits: dict[str, ImageSplit], images: dict[str, Images], normalisation: Normalisation | None, data: Data
     ) -> None:
         self.splits = splits
         self.images = images
@@ -44,7 +44,7 @@ class _Scaling:
         self.scale = self._choose(normalisation)
         self.notes: list[str] = []
 
-    def apply(self, name: str) -> Split:
+    def apply(self, name: str) -> ImageSplit:
         """Give a split its black and white, or refuse it if it is on another scale."""
         own = self._scale_of(name)
         if own.value_range != self.scale.value_range:
@@ -102,7 +102,7 @@ class _Scaling:
             self.notes.append(f"These {name} images are far brighter or darker, as if on another scale: {names}.")
 
 
-def _levels(split: Split, images: Images) -> np.ndarray:
+def _levels(split: ImageSplit, images: Images) -> np.ndarray:
     """Measure a split. An 8-bit one states its own scale, so a sample of its images is enough."""
     if images.levels is not None:
         return images.levels[split.rows]

@@ -1,46 +1,114 @@
-"""From `data.name` to a reader. A new format of file is listed here, in `READERS`."""
+"""`data.name` leads to a reader. A new format of table is listed in `tables.FORMATS`, and any other in `READERS`."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fedray.base import references
 from fedray.base.errors import InputError, suggest
-from fedray.data.dataset import Dataset, Source
-from fedray.data.readers import folders, label_tables, named, npz, objects, tables
+from fedray.data.dataset import Dataset
+from fedray.data.image_data import ImageDataset, Source
+from fedray.data.readers import feature_tables, folders, label_tables, named, npz, objects, tables, text_tables
 from fedray.data.readers.assembly import assemble
 from fedray.data.readers.found import Found
-from fedray.data.settings import Data
+from fedray.data.readers.labelling import Labelled
+from fedray.data.readers.tables import Sheets
+from fedray.data.settings import Columns, Data, InputKind, Reading, TaskKind
+from fedray.data.table_data import TableDataset
+from fedray.data.text_data import TextDataset
 
-READERS: dict[str, Callable[[Path, Data], Found]] = {
-    ".npz": npz.read_own,
-    **dict.fromkeys(tables.FORMATS, label_tables.read),
+READERS: dict[str, Callable[[Path, Data], Found]] = {".npz": npz.read_own}
+"""Each suffix of a file of labelled images has this reader."""
+_TASKS: dict[InputKind, tuple[TaskKind, ...]] = {
+    "images": ("classification", "regression"),
+    "table": ("classification", "regression"),
+    "text": ("classification", "regression", "language"),
 }
-"""The reader of each file suffix."""
+_KEYS: dict[InputKind, tuple[str, ...]] = {
+    "images": ("size", "shape", "scale", "layout", "columns.path"),
+    "table": ("columns.features", "columns.categories"),
+    "text": ("tokenizer", "max_tokens", "columns.text", "columns.prompt", "columns.response"),
+}
+"""These keys of `data` apply to one kind of example only."""
 
 
-def load(data: Data) -> Dataset:
+def load(data: Data, reading: Reading = Reading()) -> Dataset:
     """Read a run's data, and cut the splits that it lacks."""
-    return Dataset.complete(assemble(find("data.name", data), data), data)
+    source = _opened("data.name", data)
+    inputs = _inputs_of(source, data)
+    _check_suits(inputs, data, reading.task)
+    if inputs == "table":
+        return feature_tables.read(source, data, reading.task)
+    if inputs == "text":
+        return text_tables.read(source, data, reading)
+    return ImageDataset.complete(_images(source, data, reading.task), data)
 
 
-def read(key: str, name: str, root: str | None, size: int | None) -> Source:
-    """Read a source with only the splits that it has. `key` is the setting that a message names."""
-    data = Data(name=name, root=root, size=size)
-    return assemble(find(key, data), data)
+def read_images(key: str, data: Data, task: TaskKind | None = None) -> Source:
+    """Read labelled images with only the splits that they have. `key` is the setting that a message names."""
+    return _images(_opened(key, data), data, task)
 
 
-def find(key: str, data: Data) -> Found:
-    """Hand a source to the reader of its format."""
+def read_alike(key: str, name: str, dataset: Dataset) -> Labelled:
+    """Read another source as a dataset of features or of text was read, and prepare its rows in the same way."""
+    data = dataset.settings.model_copy(update={"name": name, "sheet": None})
+    source = _opened(key, data)
+    if not isinstance(source, Sheets):
+        raise InputError(f"{key}: {name} must be a table with the columns of {dataset.settings.name}.")
+    if isinstance(dataset, TableDataset):
+        return feature_tables.read_alike(source, data, dataset)
+    assert isinstance(dataset, TextDataset)
+    return text_tables.read_alike(source, data, dataset)
+
+
+def _opened(key: str, data: Data) -> Any:
+    """Give a table's `Sheets`, the `Path` of another file or a folder, or what was `Found` in any other source."""
     path = Path(data.name)
     if named.is_named(data.name):
         return named.read(data.name, data.root, data.size)
     if references.is_reference(data.name) and not path.exists():
-        return objects.read(references.resolve(data.name)(), data)
-    if path.is_dir():
-        return folders.read(path, data)
+        given = references.resolve(data.name)()
+        return Sheets.of_frame(given) if tables.is_frame(given) else objects.read(given, data)
     if not path.exists():
         advice = "Check the path." if path.suffix else suggest(path.name, named.names())
         raise InputError(f"{key}: {path.name} is not a known data set, and there is no {path}. {advice}")
-    if path.suffix.lower() not in READERS:
-        raise InputError(f"{key}: cannot read {path}. Give a folder, module:function, or one of {', '.join(READERS)}.")
-    return READERS[path.suffix.lower()](path, data)
+    if path.is_dir() or path.suffix.lower() in READERS:
+        return path
+    if path.suffix.lower() in tables.FORMATS:
+        return Sheets.of_file(path)
+    suffixes = ", ".join([*READERS, *tables.FORMATS])
+    raise InputError(f"{key}: cannot read {path}. Give a folder, module:function, or one of {suffixes}.")
+
+
+def _inputs_of(source: Any, data: Data) -> InputKind:
+    """A table's columns say what it holds. Those that the settings name come before those with the usual names."""
+    columns = data.columns or Columns()
+    if not isinstance(source, Sheets) or columns.path:
+        return "images"
+    if columns.text or columns.prompt or columns.response:
+        return "text"
+    if columns.features:
+        return "table"
+    if source.has("path"):
+        return "images"
+    return "text" if source.has("text") or all(map(source.has, text_tables.PAIR)) else "table"
+
+
+def _check_suits(inputs: InputKind, data: Data, task: TaskKind | None) -> None:
+    holds = {"images": "labelled images", "table": "columns of features", "text": "text"}[inputs]
+    if task and task not in _TASKS[inputs]:
+        raise InputError(f"task.kind: {data.name} holds {holds}, whose task is {' or '.join(_TASKS[inputs])}.")
+    given = {**dict(data), **{f"columns.{key}": value for key, value in data.columns or ()}}
+    for key in (key for keys in _KEYS.values() for key in keys if key not in _KEYS[inputs]):
+        if given.get(key) is not None:
+            raise InputError(f"data.{key}: {data.name} holds {holds}, so this key would be ignored. Remove it.")
+
+
+def _images(source: Any, data: Data, task: TaskKind | None) -> Source:
+    if isinstance(source, Sheets):
+        found = label_tables.read(source, data, task)
+    elif isinstance(source, Path):
+        found = (folders.read if source.is_dir() else READERS[source.suffix.lower()])(source, data)
+    else:
+        found = source
+    return assemble(found, data, task or "classification")

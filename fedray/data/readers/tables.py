@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
 
 from fedray.base.errors import InputError
-from fedray.data import spelling
-from fedray.data.readers import delimited, workbooks
+from fedray.data import numbers, spelling
+from fedray.data.readers import delimited, json_lines, workbooks
 from fedray.data.readers.grids import Grid
 
 FORMATS: dict[str, Callable[[Path], list[Grid]]] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), delimited.grids),
     **dict.fromkeys((".xlsx", ".xlsm"), workbooks.grids),
+    **dict.fromkeys((".jsonl", ".ndjson"), json_lines.grids),
 }
 """For each suffix, the function that gives a file's cells. A file with any other suffix is read as a CSV."""
-
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
-_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_KNOWN_TITLES = {"path", "mask", "text", "prompt", "response", "label", "site", "patient", "split"}
 
 
 class ColumnError(InputError):
@@ -45,12 +47,50 @@ class _Header:
 
     @cached_property
     def names(self) -> list[str]:
-        return [_column_name(title) for title in self.titles]
+        return [column_name(title) for title in self.titles]
 
     @property
     def words(self) -> int:
         """The number of cells with a letter in them. A header has the most."""
         return sum(any(map(str.isalpha, title)) for title in self.titles)
+
+
+@dataclass(frozen=True)
+class Sheets:
+    """A table's cells are read once, and can then be searched for any header."""
+
+    path: Path
+    grids: list[Grid]
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        return cls(path, FORMATS.get(path.suffix.lower(), delimited.grids)(path))
+
+    @classmethod
+    def of_frame(cls, frame: Any) -> Self:
+        """Take a pandas DataFrame, whose rows are numbered from 0. Its paths start from the working folder."""
+        cells = frame.astype(object).where(frame.notna(), "").to_numpy().tolist()
+        lines = [(number, list(map(str, row))) for number, row in enumerate(cells)]
+        return cls(Path("DataFrame"), [Grid([(-1, list(map(str, frame.columns)))], lambda _: lines)])
+
+    def has(self, title: str) -> bool:
+        """Say whether the header has a title."""
+        return any(column_name(title) in header.names for header in self._likeliest_headers)
+
+    @cached_property
+    def top_lines(self) -> list[_Header]:
+        return [
+            _Header(grid, line, [cell.strip() for cell in cells]) for grid in self.grids for line, cells in grid.top
+        ]
+
+    @cached_property
+    def _likeliest_headers(self) -> list[_Header]:
+        """Give each grid's first line that has a known title. A later row may have a cell such as `text`."""
+        firsts: dict[int, _Header] = {}
+        for header in self.top_lines:
+            if not _KNOWN_TITLES.isdisjoint(header.names):
+                firsts.setdefault(id(header.grid), header)
+        return list(firsts.values()) or self.top_lines
 
 
 class Table:
@@ -61,64 +101,88 @@ class Table:
         optional: The columns that it may have.
         titles: The table's own title for any of those columns. It must then have a column of that title.
         sheet: The sheet to read, if the file is a workbook.
+        others: Whether to read all its other columns too, each under its `other_key`.
     """
 
     def __init__(
         self,
-        path: Path,
+        source: Path | Sheets,
         required: tuple[str, ...],
         optional: tuple[str, ...] = (),
         titles: Mapping[str, str] | None = None,
         sheet: str | None = None,
+        others: bool = False,
     ) -> None:
+        sheets = source if isinstance(source, Sheets) else Sheets.of_file(source)
         titles = titles or {}
-        wanted = {column: _column_name(titles.get(column, column)) for column in (*required, *optional)}
+        wanted = {column: column_name(titles.get(column, column)) for column in (*required, *optional)}
         needed = [titles.get(column, column) for column in wanted if column in required or column in titles]
-        header = _find_header(path, needed, sheet)
-        _check_names(path, header, wanted)
+        header = _find_header(sheets, needed, sheet)
+        _check_names(sheets.path, header, wanted)
         places = {column: header.names.index(name) for column, name in wanted.items() if name in header.names}
+        rest = {title: place for place, title in enumerate(header.titles) if title and place not in places.values()}
+        self.path = sheets.path
         self.delimiter = header.grid.delimiter
         self.columns = list(places)
-        self.unused = [title for place, title in enumerate(header.titles) if title and place not in places.values()]
-        self.rows = list(_rows(path, header, places, required))
+        self.unused = [] if others else list(rest)
+        self.others = list(rest) if others else []
+        if others:
+            _check_names(sheets.path, header, {title: column_name(title) for title in rest})
+            places |= {other_key(title): place for title, place in rest.items()}
+        self.titles = {column: header.titles[place] for column, place in places.items()}
+        self.rows = list(_rows(self.path, header, places, required))
         if not self.rows:
-            raise InputError(f"{path} has no rows below its header.")
+            raise InputError(f"{self.path} has no rows below its header.")
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.rows[row].line}"
+
+    def cells(self, column: str) -> list[str]:
+        return [row.cells[column] for row in self.rows]
 
     def number(self, row: Row, column: str) -> float:
-        """Give a cell's number, or 0 where an optional one is absent. A decimal comma and a percent sign are fine."""
-        cell = row.cells.get(column) or "0"
-        text = cell.removesuffix("%").strip()
-        if not _NUMBER.fullmatch(text):
-            raise row.error(f"{column} is {cell!r}. Write a plain number, without units or thousands separators.")
-        if _MAY_BE_THOUSANDS.fullmatch(text) and text[-4] not in self._decimal_marks:
-            raise row.error(f"{column} is {cell!r}, which may be thousands or decimals. Drop the mark, or add a 0.")
-        return float(text.replace(",", ".")) / (100 if cell.endswith("%") else 1)
+        """Give a cell's number, or 0 where an optional one is absent."""
+        try:
+            return numbers.parse_number(row.cells.get(column) or "0", self._decimal_marks)
+        except ValueError as error:
+            raise row.error(f"{column} is {error}") from None
+
+    def numbers(self, column: str) -> np.ndarray:
+        """Give a column's numbers, with NaN for a missing one."""
+        title = self.titles.get(column, column)
+        return numbers.parse_numbers(self.cells(column), lambda row: f"{self.where(row)}: {title}", self._decimal_marks)
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        """The marks that this table certainly uses for decimals."""
-        cells = (cell for row in self.rows for cell in row.cells.values())
-        certain = "".join(cell for cell in cells if _NUMBER.fullmatch(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell))
         usual = {"."} if self.delimiter in (",", None) else set()
-        return (set(certain) & {".", ","}) or usual
+        return numbers.decimal_marks(cell for row in self.rows for cell in row.cells.values()) or usual
 
 
-def _column_name(title: str) -> str:
+def other_key(title: str) -> str:
+    """A column that has no role is read under this key, which no role's can be."""
+    return f"other {column_name(title)}"
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "iloc")
+
+
+def column_name(title: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", title).strip().lower())
 
 
-def _find_header(path: Path, needed: list[str], sheet: str | None) -> _Header:
-    grids = FORMATS.get(path.suffix.lower(), delimited.grids)(path)
-    sheets = [grid.sheet for grid in grids if grid.sheet is not None]
+def _find_header(source: Sheets, needed: list[str], sheet: str | None) -> _Header:
+    path = source.path
+    lines = source.top_lines
+    sheets = [grid.sheet for grid in source.grids if grid.sheet is not None]
     if sheet is not None and sheets:
         if sheet not in sheets:
             raise InputError(f"data.sheet: {path} has no sheet {sheet!r}. It has {spelling.listed(sheets)}.")
-        grids = [grids[sheets.index(sheet)]]
+        lines = [line for line in lines if line.grid.sheet == sheet]
 
     def missing(header: _Header) -> list[str]:
-        return [title for title in needed if _column_name(title) not in header.names]
+        return [title for title in needed if column_name(title) not in header.names]
 
-    lines = [_Header(grid, number, [cell.strip() for cell in cells]) for grid in grids for number, cells in grid.top]
     headers = sorted((line for line in lines if not missing(line)), key=lambda header: header.line)
     if not headers:
         if not lines:
@@ -132,7 +196,7 @@ def _find_header(path: Path, needed: list[str], sheet: str | None) -> _Header:
     if len(with_header := list(dict.fromkeys(header.grid.sheet or "" for header in headers))) > 1:
         raise InputError(
             f"{path}: the sheets {spelling.listed(with_header)} all have these columns. Join them in one sheet or, "
-            "for a table of images, choose one with data.sheet."
+            "for a run's data, choose one with data.sheet."
         )
     return headers[0]
 
@@ -158,7 +222,7 @@ def _rows(path: Path, header: _Header, places: dict[str, int], required: tuple[s
     width = max(place for place, name in enumerate(header.names) if name) + 1
     for line, untrimmed in header.grid.below(header.line):
         cells = [cell.strip() for cell in untrimmed] + [""] * (width - len(untrimmed))
-        repeats_header = all(_column_name(cells[place]) == header.names[place] for place in places.values())
+        repeats_header = all(column_name(cells[place]) == header.names[place] for place in places.values())
         if repeats_header or not any(cells):
             continue
         row = Row(path, line, {column: cells[place] for column, place in places.items()})

@@ -13,6 +13,7 @@ from PIL import Image
 
 import fedray
 from fedray.data.readers import images, sources
+from fedray.data.settings import Data
 
 COLOUR = np.random.default_rng(0).integers(4096, size=(6, 10, 3), dtype=np.uint16)
 GREY = (COLOUR[..., 0] // 16).astype(np.uint8)
@@ -70,7 +71,7 @@ def test_a_png_may_state_its_turn_after_its_pixels():
     for label in "ab":
         Path("late", label).mkdir(parents=True)
         Path("late", label, "0.png").write_bytes(late + content[-12:])
-    assert np.array_equal(sources.read("", "late", None, None).splits["train"].pixels[0, ..., 0], GREY)
+    assert np.array_equal(sources.read_images("", Data(name="late")).splits["train"].pixels[0, ..., 0], GREY)
 
 
 @pytest.mark.parametrize("thumbnail_first", [False, True])
@@ -107,7 +108,7 @@ def test_images_as_they_really_come():
         for name, pixels in forms.items():
             save(f"mixed/{label}/{name}", pixels)
         save(f"mixed/{label}/turned.jpg", np.rot90(ramp), exif=sideways, quality=100)
-    split = sources.read("", str(Path("mixed").absolute()), None, 16).splits["train"]
+    split = sources.read_images("", Data(name=str(Path("mixed").absolute()), size=16)).splits["train"]
     assert split.shape == (16, 16, 3) and np.abs(split.pixels * 255 / split.value_range[1] - rgb).max() < 4
 
 

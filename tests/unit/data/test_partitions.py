@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from helpers import real_data, refusal, save_blobs, train
 
-from fedray.data.dataset import Split
 from fedray.data.partitions import Dirichlet, Iid, Quantity, Shards
+from fedray.data.split import Split
 
 
 def split(labels, **columns):

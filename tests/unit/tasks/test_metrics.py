@@ -3,12 +3,12 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, log_loss
 
 from fedray.data.class_counts import ClassCounts
-from fedray.tasks import metrics
+from fedray.tasks import class_metrics as metrics
 from fedray.tasks.classification import Classification, worst_tenth
 
 
 def measure(logits, labels):
-    task = Classification(multi_label=labels.ndim == 2)
+    task = Classification()
     return task.results(task.measure(logits, labels))
 
 

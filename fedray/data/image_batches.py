@@ -1,32 +1,32 @@
-"""Rows of a split become a batch of scaled images on a device."""
+"""Rows of an image store become a batch on a device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedray.base.determinism import borrow
-from fedray.data.dataset import Split
+
+
+def resident(pixels: np.ndarray, device: torch.device) -> np.ndarray | Tensor:
+    """Put a store on the GPU if it fits in a quarter of its free memory. Else it stays where it is."""
+    fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 4
+    return borrow(pixels, device) if fits and pixels.dtype in (np.uint8, np.float32) else pixels
 
 
 def take_images(
-    examples: Split, pixels: np.ndarray | Tensor, rows: np.ndarray, moves: np.ndarray | None, device: torch.device
+    pixels: np.ndarray | Tensor, places: np.ndarray, moves: np.ndarray | None, device: torch.device
 ) -> Tensor:
-    """Give images × channels × (depth ×) height × width.
-
-    `moves` holds for each image a shift along every axis and, last, whether to mirror it.
-    """
-    places = examples.rows[rows]
+    """Give a copy of some images, with their channels last."""
     if isinstance(pixels, Tensor):
         images = pixels[borrow(places, device)]
     else:
         taken = pixels.take(places, axis=0)
         images = torch.from_numpy(taken if taken.dtype == np.uint8 else taken.astype(np.float32)).to(device)
-    if moves is not None:
-        images = _shifted_and_mirrored(images, borrow(moves, device))
-    return examples.scaled(images).movedim(-1, 1)
+    return images if moves is None else shifted_and_mirrored(images, borrow(moves, device))
 
 
-def _shifted_and_mirrored(images: Tensor, moves: Tensor) -> Tensor:
+def shifted_and_mirrored(images: Tensor, moves: Tensor) -> Tensor:
+    """The images have their channels last. Each has a shift along every axis and, last, whether to mirror it."""
     sides = images.shape[1:-1]
     index = [torch.arange(len(images), device=images.device).view(-1, *(1,) * len(sides))]
     for axis, side in enumerate(sides):

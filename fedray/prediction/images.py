@@ -1,4 +1,4 @@
-"""Using a trained model, with its run's own preprocessing and class names."""
+"""Images and volumes are brought to the shape and the scale that a run's model was trained on."""
 
 import math
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from PIL import Image
 
@@ -18,63 +17,38 @@ from fedray.data import scale
 from fedray.data.readers import arrays, images, label_tables, npz, objects, tables
 from fedray.data.readers.tree import Folder
 from fedray.data.scale import Scale
-from fedray.data.settings import Data
-from fedray.models import building, outputs
-from fedray.models.recipe import Recipe
-from fedray.models.settings import Model
-from fedray.settings import yaml_files
-from fedray.settings.loading import validate
+from fedray.prediction.predictor import Predictor
 from fedray.storage.folder import RunFolder
-from fedray.tasks import metrics
+from fedray.tasks.task import Column
 
 _PIXELS_IN_A_BATCH = 2**18
 _NO_IMAGES = "There are no images to predict on."
 
 
-class Predictor:
-    """A run's model. Each image is prepared from that image alone, so its answer is the same in any company."""
-
+class ImagePredictor(Predictor):
     def __init__(self, folder: RunFolder, best: bool = False) -> None:
-        self.about = folder.read("model.json")
-        weights = folder.path / ("best.safetensors" if best else "model.safetensors")
-        if not weights.exists():
-            raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
-        self.shape = tuple(self.about["image_shape"])
+        super().__init__(folder, best)
         self.scale = Scale.of_run(self.about)
-        config = yaml_files.read(folder.config)
         # A run that does not say was trained on Pillow's reading of deep files.
         legacy = not self.about.get("full_depth", False)
-        self.data = validate(Data, config["data"]).model_copy(update={"shape": self.shape, "legacy": legacy})
-        spec = validate(Model, {**config["model"], "weights": str(weights)})
-        self.module, self.preprocessing = building.build(
-            Recipe.of(spec, None, 0, self.shape, len(self.about["classes"]), self.about.get("normalised", False))
-        )
-        self.module.eval()
+        self.data = self.data.model_copy(update={"shape": self.shape, "legacy": legacy})
 
-    def table(self, source: Any) -> pd.DataFrame:
-        """Give a row for each image: where it came from, the predicted class, and each class's probability."""
-        names: dict[str, Any]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.about["image_shape"])
+
+    def observe(self, source: Any) -> tuple[list[Column], np.ndarray]:
         if not isinstance(source, str | os.PathLike):
-            chances = self._from_object(source)
-            names = {"row": np.arange(len(chances))}
+            logits = self._from_object(source)
         elif Path(source).suffix.lower() == ".npz":
-            chances = self._from_array(npz.read_images(Path(source), self.shape))
-            names = {"row": np.arange(len(chances))}
+            logits = self._from_array(npz.read_images(Path(source), self.shape))
         else:
             paths = self._image_paths(Path(source))
-            chances = self._one_by_one(paths, lambda row: str(paths[row]))
-            names = {"path": list(map(str, paths))}
-        classes = np.array(self.about["classes"])
-        if self.about["multi_label"]:
-            predicted = ["; ".join(classes[row > 0.5]) for row in chances]
-        else:
-            predicted = classes[chances.argmax(axis=1)].tolist()
-        return pd.concat(
-            [pd.DataFrame({**names, "prediction": predicted}), pd.DataFrame(chances, columns=classes)], axis=1
-        )
+            return [("path", list(map(str, paths)))], self._one_by_one(paths, lambda row: str(paths[row]))
+        return [("row", np.arange(len(logits)))], logits
 
-    def predict(self, pixels: Any, params: Any = None) -> np.ndarray:
-        """Give class probabilities for an array of images, laid out as in an `.npz`. MLflow calls this too."""
+    def _from_pixels(self, pixels: Any) -> np.ndarray:
+        """Take one image or an array of them, laid out as in an `.npz`."""
         pixels = arrays.as_array(pixels)
         if self._is_one_image(pixels.shape):
             pixels = pixels[None]
@@ -85,7 +59,7 @@ class Predictor:
         items = [source] if isinstance(source, Image.Image) else source
         is_nested_list = isinstance(items, list) and len(items) > 0 and isinstance(items[0], list)
         if is_nested_list or hasattr(items, "ndim") or isinstance(items, Mapping) or not isinstance(items, Sized):
-            return self.predict(source)
+            return self._from_pixels(source)
         return self._one_by_one(items, "Image {}".format)
 
     def _is_one_image(self, shape: tuple[int, ...]) -> bool:
@@ -123,7 +97,7 @@ class Predictor:
             for row in range(len(items)):
                 logits.append(logits_of(items[row], where(row)))
                 advance(1)
-        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+        return np.concatenate(logits)
 
     def _read_file(self, path: Path) -> np.ndarray:
         if steps := self.about.get("unrepeated_steps"):
@@ -143,7 +117,7 @@ class Predictor:
         step = max(1, _PIXELS_IN_A_BATCH // math.prod(self.preprocessing.size))
         batches = np.split(np.arange(len(pixels)), range(step, len(pixels), step))
         logits = [self._logits(self._prepared(pixels, rows, "Image {}".format)) for rows in batches]
-        return metrics.probabilities(np.concatenate(logits), self.about["multi_label"])
+        return np.concatenate(logits)
 
     def _prepared(self, pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> torch.Tensor:
         """Give some images in the shape and on the scale that the model was trained on, or refuse them."""
@@ -172,14 +146,6 @@ class Predictor:
             f"{self.scale.describe()}. Put it on that scale, or save it with 8 bits."
         )
 
-    @torch.no_grad()
     def _logits(self, scaled: torch.Tensor) -> np.ndarray:
         """The images come scaled, with their channels last."""
-        inputs = self.preprocessing(scaled.movedim(-1, 1)).contiguous()
-        found = outputs.main_output(self.module(inputs)).reshape(len(inputs), -1)
-        return outputs.as_logits(found, len(self.about["classes"]), self.about.get("outputs", "logits")).numpy()
-
-
-def _load_pyfunc(path: str) -> Predictor:
-    """Load a logged model. MLflow calls this from `mlflow.pyfunc.load_model`."""
-    return Predictor(RunFolder(Path(path)))
+        return self.outputs(scaled.movedim(-1, 1)).numpy()

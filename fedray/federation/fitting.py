@@ -1,0 +1,65 @@
+"""Some settings follow the data unless they are given, and some suit only one kind of it."""
+
+from typing import Any
+
+from fedray.base import hub, references
+from fedray.base.errors import InputError
+from fedray.data.dataset import Dataset
+from fedray.models.settings import suited_models
+from fedray.settings.loading import validate
+from fedray.settings.schema import Settings
+from fedray.tasks.kinds import Automatic
+from fedray.tasks.task import Labels
+
+
+def fitted(settings: Settings, dataset: Dataset) -> Settings:
+    """Settle the task, the model and the metric that picks the best round. The task then knows the data's labels."""
+    if isinstance(settings.task, Automatic):
+        keys = settings.task.model_dump(exclude_defaults=True)
+        settings = validate(Settings, {**dict(settings), "task": {**keys, "kind": dataset.task}})
+    task = settings.task.bound(Labels.of(dataset.about()))
+    model = settings.model
+    if "name" not in model.model_fields_set:
+        model = model.model_copy(update={"name": suited_models(dataset.inputs, dataset.task)[0]})
+    evaluate = settings.evaluate
+    if "best_by" not in evaluate.model_fields_set:
+        evaluate = evaluate.model_copy(update={"best_by": next(iter(task.all_metrics()))})
+    settings = settings.model_copy(update={"task": task, "model": model, "evaluate": evaluate})
+
+    task.check_metric("evaluate.best_by", evaluate.best_by)
+    if settings.stop.val_accuracy and "accuracy" not in task.all_metrics():
+        raise InputError(f"stop.val_accuracy: {task.kind} has no accuracy. Use stop.target, with evaluate.best_by.")
+    _check_model(settings, dataset)
+    _check_keys(settings, dataset)
+    return settings
+
+
+def _check_model(settings: Settings, dataset: Dataset) -> None:
+    name = settings.model.name
+    suited = suited_models(dataset.inputs, dataset.task)
+    family = f"{name.partition('/')[0]}/NAME" if hub.is_named(name) or name.startswith("timm/") else name
+    if family not in suited and not references.is_reference(name):
+        raise InputError(
+            f"model.name: {name} is not a model for {dataset.task} on {dataset.noun}. "
+            f"Use {', '.join(suited)} or module:function."
+        )
+
+
+def _check_keys(settings: Settings, dataset: Dataset) -> None:
+    """Refuse a key that this data would ignore."""
+    is_images = dataset.inputs == "images"
+    has_classes = dataset.task == "classification"
+    applies = {
+        "local.flip": is_images,
+        "local.crop": is_images,
+        "model.input_size": is_images and dataset.task != "segmentation",
+        "weighting.shift": is_images and dataset.task != "segmentation",
+        "partition.label_noise": has_classes,
+        "weighting.label_map": has_classes,
+        "weighting.imbalance": has_classes,
+    }
+    for key, is_used in applies.items():
+        name, field = key.split(".")
+        section: Any = getattr(settings, name)
+        if not is_used and field in section.model_dump(exclude_defaults=True):
+            raise InputError(f"{key}: {dataset.task} on {dataset.noun} would ignore this key. Remove it.")

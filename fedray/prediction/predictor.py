@@ -1,0 +1,80 @@
+"""A predictor rebuilds a run's model from the run's folder."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from fedray.base import hub
+from fedray.base.errors import InputError
+from fedray.data.settings import Data
+from fedray.models import building, lora, outputs
+from fedray.models.building import Preprocessing
+from fedray.models.recipe import Recipe
+from fedray.models.settings import Lora, Model
+from fedray.reports.tables import frame_of
+from fedray.settings import yaml_files
+from fedray.settings.loading import validate
+from fedray.settings.schema import Settings
+from fedray.storage.folder import RunFolder
+from fedray.tasks.task import Column, Labels
+
+
+class Predictor(ABC):
+    """Each input is prepared from that input alone, so its answer is the same in any company."""
+
+    def __init__(self, folder: RunFolder, best: bool = False) -> None:
+        self.about = folder.about()
+        weights = folder.path / ("best.safetensors" if best else "model.safetensors")
+        if not weights.exists():
+            raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
+        config = yaml_files.read(folder.config)
+        self.data = validate(Data, config["data"])
+        # Predicting needs no loss and no metric, so their code need not be at hand.
+        task = {"kind": self.about["task"], **config.get("task", {})}
+        task = {key: value for key, value in task.items() if key not in ("loss", "metrics", "gamma", "tau")}
+        self.task = validate(Settings, {"task": task}).task.bound(Labels.of(self.about))
+        self.recipe, self.module, self.preprocessing = self._rebuilt(config, weights)
+        self.module.eval()
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """This is the recipe's shape of an input."""
+
+    @abstractmethod
+    def observe(self, source: Any) -> tuple[list[Column], np.ndarray]:
+        """Give the columns that say where each input came from, and what the task observes of it."""
+
+    def table(self, source: Any, output: Path | None = None) -> pd.DataFrame:
+        """Give a row for each input: where it came from, and its prediction."""
+        if output is not None:
+            raise InputError(f"--output is the folder for masks, and {self.task.kind} gives a table. Redirect that.")
+        names, observed = self.observe(source)
+        return frame_of([*names, *self.task.columns(self.task.predictions(observed))])
+
+    def predict(self, inputs: Any, params: Any = None) -> np.ndarray:
+        """Give the predictions alone, as an array. MLflow calls this."""
+        return self.task.predictions(self.observe(inputs)[1])
+
+    @torch.no_grad()
+    def outputs(self, inputs: Tensor) -> Tensor:
+        found = outputs.called(self.module, self.preprocessing(inputs).contiguous())
+        return outputs.read(found, self.recipe, self.about["outputs"])
+
+    def _rebuilt(self, config: dict[str, Any], weights: Path) -> tuple[Recipe, nn.Module, Preprocessing]:
+        """Give the plain model, into which any adapters have been merged."""
+        if not (config.get("lora") and hub.is_named(config["model"]["name"])):
+            spec = validate(Model, {**config["model"], "weights": str(weights)})
+            recipe = Recipe.of(spec, None, 0, self.shape, self.task, self.about)
+            return recipe, *building.build(recipe)
+        sections = validate(Model, config["model"]), validate(Lora, config["lora"])
+        recipe = Recipe.of(*sections, config["seed"], self.shape, self.task, self.about)
+        base, preprocessing = building.build(recipe)
+        adapted: Any = lora.adapt(base, recipe)
+        building.load(adapted, weights.read_bytes(), str(weights), only_trainable=True)
+        return recipe, adapted.merge_and_unload(), preprocessing

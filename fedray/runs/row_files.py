@@ -1,0 +1,59 @@
+"""`splits.csv` and `predictions.csv` say what became of each row of the data. They stay in the run folder."""
+
+import numpy as np
+import pandas as pd
+
+from fedray.base import files
+from fedray.data.dataset import SPLITS, Dataset
+from fedray.data.store import DividedStore
+from fedray.federation.experiment import Experiment
+from fedray.reports.tables import as_csv, frame_of
+from fedray.storage.folder import RunFolder
+from fedray.tasks.task import Column
+
+MOST_CLASSES_LISTED = 100
+
+
+def write_splits(folder: RunFolder, experiment: Experiment, store: DividedStore) -> None:
+    dataset = store.dataset
+    client_rows = store.division.client_rows
+    names = np.array(experiment.roster.client_names or range(len(client_rows)), object)
+    clients = np.empty(len(dataset.train), object)
+    clients[client_rows.order] = np.repeat(names, client_rows.sizes)
+    frames = []
+    for split in SPLITS:
+        own = [("split", split), ("client", clients if split == "train" else "")]
+        frames.append(frame_of([*_identity(dataset, split), *own]))
+    files.write(folder.path / "splits.csv", as_csv(pd.concat(frames).sort_values("row", kind="stable")))
+
+
+def write_predictions(folder: RunFolder, experiment: Experiment, dataset: Dataset, outputs: np.ndarray) -> None:
+    task = experiment.task
+    predictions = task.predictions(outputs)
+    columns = task.columns(predictions)
+    if len(columns) > 1 + MOST_CLASSES_LISTED and task.gives_class_scores:
+        columns = [columns[0], ("probability", predictions.max(axis=1))]
+    frame = frame_of([*_identity(dataset, "test"), *_labels(dataset), *columns])
+    files.write(folder.path / "predictions.csv", as_csv(frame))
+
+
+def _identity(dataset: Dataset, name: str) -> list[Column]:
+    """Give the columns that tell which row of the source each one is."""
+    split = dataset.splits[name]
+    given = "val" if name == "guide" else name
+    columns: list[Column] = [("row", split.origins)]
+    origins = np.concatenate([other.origins for other in dataset.splits.values()])
+    if len(np.unique(origins)) < len(origins):  # Each of the source's splits numbers its own rows, as in an `.npz`.
+        columns.append(("of", given if given in dataset.given else "train"))
+    optional = {"path": split.paths, "site": split.sites}
+    return columns + [(title, column) for title, column in optional.items() if column is not None]
+
+
+def _labels(dataset: Dataset) -> list[Column]:
+    test = dataset.splits["test"]
+    classes = np.array(dataset.classes, object)
+    if dataset.task == "regression":
+        return [("label", test.numbers)]
+    if dataset.multi_label:
+        return [("label", ["; ".join(classes[row > 0]) for row in test.labels])]
+    return [("label", classes[test.labels])] if dataset.task == "classification" else []

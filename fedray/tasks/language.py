@@ -1,0 +1,85 @@
+"""A language model predicts each next token of a text, or of a prompt's response."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field
+
+from fedray.tasks.metrics import ColumnMean, Metric, value_of
+from fedray.tasks.own_code import Probe
+from fedray.tasks.task import Column, Pass, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TOKENS, _LOSS, _ACCURACY, _FIRST_OWN = range(4)
+"""Each text is observed as these columns. All but the first are means over its predicted tokens."""
+_LARGEST_EXPONENT = 700
+
+
+@dataclass(frozen=True)
+class Perplexity(ColumnMean):
+    def result(self, statistic: np.ndarray) -> float | None:
+        loss = super().result(statistic)
+        return None if loss is None else math.exp(min(loss, _LARGEST_EXPONENT))
+
+
+class Language(Task):
+    """Predict each next token. Losses and metrics are means over tokens, so a long text counts for more."""
+
+    kind: str = "language"
+    loss: str = Field("cross_entropy", description="`cross_entropy`, or `module:function(outputs, labels)`.")
+
+    reads = "language"
+    loss_names = ("cross_entropy",)
+    gives_class_scores = True
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        from fedray.tasks.losses import next_token
+
+        return next_token(outputs, targets)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        return (targets >= 0).sum(-1)
+
+    def observe(self, lent: Pass, rows: np.ndarray) -> np.ndarray:
+        from fedray.tasks.losses import next_token
+
+        inputs, targets = lent.batch(rows)
+        logits = lent.model(inputs)
+        counts = self.weights(targets)
+        sums = [next_token(logits, targets).double().sum(1), (logits.argmax(-1) == targets).sum(1).double()]
+        columns = [counts.cpu().numpy(), *((total / counts.clamp(min=1)).cpu().numpy() for total in sums)]
+        for function, _ in self.own_metrics.values():
+            texts = ((tokens[tokens >= 0], own[tokens >= 0].softmax(-1)) for tokens, own in zip(targets, logits))
+            columns.append(np.array([value_of(function, *(part.cpu().numpy() for part in text)) for text in texts]))
+        return np.stack(columns, axis=1)
+
+    def is_finite(self, observed: np.ndarray) -> bool:
+        return super().is_finite(observed[:, _LOSS])
+
+    def measures(self) -> dict[str, Metric]:
+        own = {
+            name: ColumnMean(column, metric.lower_is_better, _TOKENS)
+            for column, (name, metric) in enumerate(self.own_metrics.items(), _FIRST_OWN)
+        }
+        return {
+            "perplexity": Perplexity(_LOSS, lower_is_better=True, weight_column=_TOKENS),
+            "accuracy": ColumnMean(_ACCURACY, weight_column=_TOKENS),
+            "loss": ColumnMean(_LOSS, lower_is_better=True, weight_column=_TOKENS),
+            **own,
+        }
+
+    def columns(self, predictions: np.ndarray) -> list[Column]:
+        """A text of one token has nothing to predict, and so has no scores."""
+        tokens = predictions[:, _TOKENS].astype(int)
+        loss, accuracy = (np.where(tokens, predictions[:, column], np.nan) for column in (_LOSS, _ACCURACY))
+        perplexity = np.exp(np.minimum(loss, _LARGEST_EXPONENT))
+        return [("tokens", tokens), ("loss", loss), ("perplexity", perplexity), ("accuracy", accuracy)]
+
+    def probe(self) -> Probe:
+        return Probe.of_classes((200,), classes=50)

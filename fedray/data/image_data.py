@@ -46,6 +46,10 @@ class ImageSplit(Split):
     def axes(self) -> int:
         return len(self.shape) - 1
 
+    def scaled(self, pixels: Tensor) -> Tensor:
+        """Give some of this split's pixels as the float32 values that a model gets. They may be overwritten."""
+        return scale.scaled(pixels, self.value_range, self.clip)
+
     def on_device(self, device: torch.device) -> np.ndarray | Tensor:
         from fedray.data.image_batches import resident
 
@@ -57,8 +61,7 @@ class ImageSplit(Split):
         from fedray.data.image_batches import take_images
 
         images = take_images(values, self.rows[rows], draws.moves, device)
-        inputs = scale.scaled(images, self.value_range, self.clip).movedim(-1, 1)
-        return Batch(inputs, borrow(self.targets[rows], device))
+        return Batch(self.scaled(images).movedim(-1, 1), borrow(self.targets[rows], device))
 
 
 @dataclass(frozen=True)

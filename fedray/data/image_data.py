@@ -94,7 +94,7 @@ class ImageDataset(Dataset[ImageSplit]):
         return cls(
             splits=splits,
             classes=source.classes,
-            notes=[*source.notes, *about_splits, *_repeated_images(splits, source), *about_classes],
+            notes=[*source.notes, *_repeated_images(splits, source), *about_splits, *about_classes],
             settings=settings,
             task="classification" if splits["train"].numbers is None else "regression",
             given=tuple(source.splits),

@@ -8,13 +8,17 @@ from pathlib import Path
 import faults
 import psutil
 import pytest
+import torch
 from helpers import MODELS, UNTRACKED, actors, record_of, save_blobs, train, wait_for, write_devices
 from sample_models import OWN_PARTS
+from task_files import short_run
 
 import fedray
 from fedray.runs.session import shared_session
 
 ON_RAY = {"runtime.actors": 2}
+TASKS = ("table", "regression", "text", "language", "segmentation")
+GUIDED = {"schedule": "fedasync", "weighting": "fedvg", "compression": "topq"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,6 +26,18 @@ def warm_ray(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, fedray.warm():
         patch.setenv("HANG_MARKER", str(tmp_path_factory.mktemp("marker") / "hang"))
         yield
+
+
+def smoothed(outputs, labels):
+    return torch.nn.functional.cross_entropy(outputs, labels, label_smoothing=0.1, reduction="none")
+
+
+def margin(labels, probabilities):
+    return probabilities[range(len(labels)), labels].mean()
+
+
+def noisy(rows):
+    return rows + 0.1 * torch.randn_like(rows)
 
 
 def test_the_number_of_actors_changes_no_byte():
@@ -34,6 +50,8 @@ def test_the_number_of_actors_changes_no_byte():
         {**base, "model": "mlp", "compression": "none", "runtime.stack": "auto"},
         {"rounds": 3, **{section: f"{MODELS}:{name}" for section, name in OWN_PARTS.items()}},
     ]
+    cases += [{**short_run(task), **GUIDED} for task in TASKS]
+    cases += [{**short_run("table"), "task": {"loss": smoothed, "metrics": [margin]}, "local.transform": noisy}]
     records = [[record_of(train({**case, "runtime.actors": count})) for case in cases] for count in (0, 1, 2)]
     assert records[0] == records[1] == records[2]
 
@@ -62,6 +80,19 @@ def test_an_actor_out_of_the_arenas_reach_changes_no_byte(method):
 def test_a_killed_actor_or_server_changes_no_byte(number):
     found, wanted = faults.trial(number)
     assert found == wanted
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_killed_server_changes_no_byte_of_any_task(task):
+    import ray
+
+    def kill(record):
+        if record["round"] == 2:
+            with shared_session() as session:
+                ray.kill(session.pool[1][0].server)
+
+    settings = {**short_run(task), **GUIDED, "rounds": 3, "runtime.checkpoint_seconds": 0}
+    assert record_of(train({**settings, **ON_RAY}, on_round=kill)) == record_of(train(settings))
 
 
 def test_what_a_dead_server_cancelled_does_not_hold_for_the_next():

@@ -39,5 +39,6 @@ def test_the_yaml_examples_are_valid():
     assert {study.settings("", corner).server.kind for corner in study.corners()} == {"sgd", "momentum"}
 
 
-def test_the_python_page_runs():
-    subprocess.run([sys.executable, "-c", "\n".join(blocks("docs/python.md", "python"))], check=True, timeout=200)
+def test_the_python_examples_run():
+    program = "\n".join([*blocks("docs/python.md", "python"), *blocks("docs/tasks.md", "python")])
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import QUICK, ROOT, blobs, real_data
+from task_files import short_run
 
 import fedray
 from fedray.settings import yaml_files
@@ -38,6 +39,13 @@ def test_the_ready_studies_run(path):
 
 FILES = {path: yaml_files.read(path) for path in sorted((ROOT / "pipelines").rglob("*.yaml"))}
 PAPER = [path for path in FILES if path.parent.name == "paper"]
+OF_OTHER_TASKS = {
+    "heart": ("table", {}),
+    "news": ("text", {"model.name": "lstm"}),
+    "speeches": ("language", {"model.name": "lstm", "lora": None, "partition": "iid"}),
+    "polyps": ("segmentation", {"partition": "iid", "data.columns": None}),
+    "hippocampus": ("segmentation", {}),
+}
 STAND_INS = {
     "cifar10": ["automobile", "cat", "dog", "truck"],
     "stl10": ["car", "cat", "monkey"],
@@ -51,7 +59,11 @@ def stand_in(name):
     return f"{name}.npz"
 
 
-@pytest.mark.parametrize("path", [path for path in FILES if path not in PAPER], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [path for path in FILES if path not in PAPER and path.stem not in OF_OTHER_TASKS],
+    ids=lambda path: path.stem,
+)
 def test_the_ready_files_run(path):
     tree, small = FILES[path], {**QUICK, "rounds": 1, "data": stand_in("cifar10")}
     small |= {"model.pretrained": False, "model.name": "cnn", "model.input_size": 8}
@@ -60,6 +72,13 @@ def test_the_ready_files_run(path):
         return
     grid = {key: values[-1:] for key, values in tree.get("grid", {}).items() if key != "data.name"}
     assert fedray.compare({**tree, "grid": grid, "seeds": [0]}, small, quiet=True).failed == 0
+
+
+@pytest.mark.parametrize("name", OF_OTHER_TASKS)
+def test_the_other_tasks_files_run_on_stand_ins(name):
+    task, changes = OF_OTHER_TASKS[name]
+    small = {**QUICK, **short_run(task), **changes, "rounds": 1, "clients_per_round": 2}
+    assert fedray.run(ROOT / "pipelines" / f"{name}.yaml", small, quiet=True)["rounds"] == 1
 
 
 @pytest.mark.parametrize("path", PAPER, ids=lambda path: path.stem)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedray.tasks.metrics import Mean, Metric, mean_of_known
+from fedray.tasks.metrics import NOT_NEGATIVE, SHARE, Mean, Metric, mean_of_known
 
 
 def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
@@ -16,6 +16,8 @@ def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
 
 
 class Accuracy(Mean):
+    bounds = SHARE
+
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         right = (outputs > 0) == targets if targets.ndim == 2 else outputs.argmax(axis=1) == targets
         return np.array([right.sum(), right.size])
@@ -25,6 +27,7 @@ class Loss(Mean):
     """This is the plain cross-entropy, whatever loss is trained on, so that runs can be compared."""
 
     lower_is_better = True
+    bounds = NOT_NEGATIVE
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         logs = _log_probabilities(outputs, multi_label=targets.ndim == 2)
@@ -49,6 +52,8 @@ class Hits(NamedTuple):
 
 class BalancedAccuracy(Metric):
     """The statistic holds the `Hits` of each class's examples and, for multi-label data, of its counter-examples."""
+
+    bounds = SHARE
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if targets.ndim == 2:
@@ -83,6 +88,8 @@ class Scored(NamedTuple):
 class Auc(Metric):
     """An exact AUC ranks all the scores together, so its statistic is a list of `Scored` and not a sum."""
 
+    bounds = SHARE
+
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> list[Scored]:
         return [Scored(_log_probabilities(outputs, multi_label=targets.ndim == 2), targets)]
 
@@ -105,6 +112,8 @@ class F1(Metric):
 
     The statistic has a row of hits and one of all occurrences and predictions, for each class that counts.
     """
+
+    bounds = SHARE
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         classes = outputs.shape[1]

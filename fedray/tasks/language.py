@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
-from fedray.tasks.metrics import ColumnMean, Metric, value_of
+from fedray.tasks.metrics import NOT_NEGATIVE, SHARE, ColumnMean, Metric, value_of
 from fedray.tasks.own_code import Probe
 from fedray.tasks.task import Column, Pass, Task
 
@@ -68,9 +68,9 @@ class Language(Task):
             for column, (name, metric) in enumerate(self.own_metrics.items(), _FIRST_OWN)
         }
         return {
-            "perplexity": Perplexity(_LOSS, lower_is_better=True, weight_column=_TOKENS),
-            "accuracy": ColumnMean(_ACCURACY, weight_column=_TOKENS),
-            "loss": ColumnMean(_LOSS, lower_is_better=True, weight_column=_TOKENS),
+            "perplexity": Perplexity(_LOSS, lower_is_better=True, weight_column=_TOKENS, bounds=(1, math.inf)),
+            "accuracy": ColumnMean(_ACCURACY, weight_column=_TOKENS, bounds=SHARE),
+            "loss": ColumnMean(_LOSS, lower_is_better=True, weight_column=_TOKENS, bounds=NOT_NEGATIVE),
             **own,
         }
 

@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 
+Bounds = tuple[float, float]
+UNBOUNDED: Bounds = (-math.inf, math.inf)
+NOT_NEGATIVE: Bounds = (0, math.inf)
+SHARE: Bounds = (0, 1)
+
 
 class Metric(ABC):
     """Workers measure their own rows, and the server merges their statistics into one result."""
 
     lower_is_better: bool = False
+    bounds: Bounds = UNBOUNDED
+    """A comparison cuts its intervals to these values, and refuses a target outside them."""
 
     @abstractmethod
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> Any:
@@ -42,6 +49,7 @@ class ColumnMean(Mean):
     column: int
     lower_is_better: bool = False
     weight_column: int | None = None
+    bounds: Bounds = UNBOUNDED
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         known = outputs[~np.isnan(outputs[:, self.column])].astype(np.float64)

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from fedray.data.store import Roster
-from fedray.tasks.metrics import Metric
+from fedray.tasks.metrics import NOT_NEGATIVE, Bounds, Metric
 from fedray.tasks.own_code import Probe
 from fedray.tasks.task import Labels, Statistics, Task
 
@@ -32,6 +32,7 @@ class Sums(NamedTuple):
 class _Errors(Metric):
     labels: Labels
     lower_is_better: bool = True
+    bounds: Bounds = NOT_NEGATIVE
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         standard = (targets - self.labels.mean) / self.labels.std
@@ -84,7 +85,7 @@ class Regression(Task):
 
     def measures(self) -> dict[str, Metric]:
         labels = self.labels
-        r_squared = RSquared(labels, lower_is_better=False)
+        r_squared = RSquared(labels, lower_is_better=False, bounds=(-math.inf, 1))
         return {"rmse": Rmse(labels), "mae": Mae(labels), "r2": r_squared, "loss": MeanSquare(labels)}
 
     def baseline(self, statistics: Statistics, roster: Roster) -> dict[str, float]:

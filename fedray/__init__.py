@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedray.tasks.classification import Classification
     from fedray.tasks.metrics import Metric
     from fedray.tasks.regression import Regression
+    from fedray.tasks.segmentation import Segmentation
     from fedray.tasks.task import Task
     from fedray.timing.schedules import Schedule
 
@@ -30,6 +31,7 @@ __all__ = [
     "Run",
     "RunError",
     "Schedule",
+    "Segmentation",
     "ServerOptimiser",
     "Task",
     "Weighting",
@@ -45,7 +47,8 @@ __all__ = [
 # Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
 _HOMES = (
     *("base.errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
-    *("tasks.classification", "tasks.regression", "timing.schedules", "studies.comparing", "studies.tuning"),
+    *("tasks.classification", "tasks.regression", "tasks.segmentation"),
+    *("timing.schedules", "studies.comparing", "studies.tuning"),
 )
 
 

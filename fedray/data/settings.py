@@ -1,5 +1,6 @@
 """The `data` section of the settings."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +17,7 @@ LEVELS = ("class", "site", "patient", "split", "any")
 
 TaskKind = Literal["classification", "regression", "segmentation", "language"]
 InputKind = Literal["images", "table", "text"]
+MaskSetting = Literal["classes", "binary", "soft"] | tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Columns(Section):
     """A table's own names for its columns, or the keys of a Dataset's dictionaries. An empty name reads none."""
 
     path: str | None = None
+    mask: str | None = None
     label: str | tuple[str, ...] | None = None
     site: str | None = None
     patient: str | None = None
@@ -46,7 +49,7 @@ class Columns(Section):
 
     @model_validator(mode="after")
     def _names_the_needed_columns(self) -> Self:
-        for key in ("path", "label", "text", "prompt", "response", "features"):
+        for key in ("path", "mask", "label", "text", "prompt", "response", "features"):
             name = getattr(self, key)
             if name is not None and not (name and all(name)):
                 raise BadKey(key, "it is empty. Name a column, or remove the key.")
@@ -72,8 +75,8 @@ class Data(Section):
     )
     columns: Columns | None = Field(
         None,
-        description="A table's own names for `path`, `text`, `prompt`, `response`, `label`, `site`, `patient` and "
-        "`split`, and lists of its `features` and `categories`. `label` may be a list.",
+        description="A table's own names for `path`, `mask`, `text`, `prompt`, `response`, `label`, `site`, "
+        "`patient` and `split`, and lists of its `features` and `categories`. `label` may be a list.",
     )
     sheet: str | None = Field(None, description="The sheet of a workbook, where several have the columns.")
     layout: str | None = Field(
@@ -83,6 +86,14 @@ class Data(Section):
         None,
         description="`single` or `multi` classes an image; `verbatim`: each spelling is a class, even `NA`; "
         "`numbers`: Datasets' class numbers are not matched by name.",
+    )
+    masks: MaskSetting | None = Field(
+        None,
+        description="Which values of masks are classes: each but 0 (`classes`); all but 0 as one (`binary`); one with "
+        "`soft` edges; or a list of values or `'#rrggbb'` colours.",
+    )
+    patch: Side | tuple[Side, ...] | None = Field(
+        None, description="A segmentation's patch: a side, or [(depth,) height, width]. Default: the median case."
     )
     tokenizer: str | None = Field(
         None,
@@ -115,6 +126,25 @@ class Data(Section):
             return name
         raise ValueError(f"unknown tokenizer {name!r}. Use bytes, words or hf/NAME.")
 
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _is_a_rule_or_values(cls, masks: Any) -> Any:
+        if masks in (None, "classes", "binary", "soft"):
+            return masks
+        values = list(masks) if isinstance(masks, list | tuple) else [masks]
+        are_values = all(type(value) is int or re.fullmatch("#[0-9a-fA-F]{6}", str(value)) for value in values)
+        if not (are_values and 0 < len(values) == len(set(values)) <= 255):
+            raise ValueError("give classes, binary, soft, or each class's value once, as in [1,2] or ['#ff0000'].")
+        return values
+
+    @field_validator("patch", mode="before")
+    @classmethod
+    def _has_sides(cls, patch: Any) -> Any:
+        sides = patch if isinstance(patch, list | tuple) else [patch] * 2
+        if patch is None or (len(sides) in (2, 3) and all(type(side) is int and side > 0 for side in sides)):
+            return patch
+        raise ValueError("give a side in pixels, or two or three of them, as in [64,128,128].")
+
     @field_validator("scale", mode="before")
     @classmethod
     def _is_a_pair_or_the_word(cls, scale: Any) -> Any:
@@ -135,8 +165,6 @@ class Data(Section):
                 raise ValueError(f"{level!r} is not a level of folders. {suggest(level, LEVELS)}")
             if level != "any" and levels.count(level) > 1:
                 raise ValueError(f"it names {level} twice. Call one of them any.")
-        if "class" not in levels:
-            raise ValueError("it must say which level holds the classes, as in site/class.")
         return "/".join(levels)
 
     @model_validator(mode="after")

@@ -9,7 +9,11 @@ from fedray.models.settings import suited_models
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings
 from fedray.tasks.kinds import Automatic
+from fedray.tasks.segmentation import Segmentation
 from fedray.tasks.task import Labels
+
+PATCHES_IN_A_BATCH = {2: 8, 3: 2}
+"""Images and volumes have these by default. The usual 32 would be a whole client's cases, and one step a round."""
 
 
 def fitted(settings: Settings, dataset: Dataset) -> Settings:
@@ -17,6 +21,8 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
     if isinstance(settings.task, Automatic):
         keys = settings.task.model_dump(exclude_defaults=True)
         settings = validate(Settings, {**dict(settings), "task": {**keys, "kind": dataset.task}})
+    if dataset.task == "segmentation" and not isinstance(settings.task, Segmentation):
+        raise InputError("task.kind: a task of your own for masks must be a subclass of fedray.Segmentation.")
     task = settings.task.bound(Labels.of(dataset.about()))
     model = settings.model
     if "name" not in model.model_fields_set:
@@ -24,7 +30,10 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
     evaluate = settings.evaluate
     if "best_by" not in evaluate.model_fields_set:
         evaluate = evaluate.model_copy(update={"best_by": next(iter(task.all_metrics()))})
-    settings = settings.model_copy(update={"task": task, "model": model, "evaluate": evaluate})
+    local = settings.local
+    if dataset.task == "segmentation" and "batch_size" not in local.model_fields_set:
+        local = local.model_copy(update={"batch_size": PATCHES_IN_A_BATCH[dataset.train.axes]})
+    settings = settings.model_copy(update={"task": task, "model": model, "evaluate": evaluate, "local": local})
 
     task.check_metric("evaluate.best_by", evaluate.best_by)
     if settings.stop.val_accuracy and "accuracy" not in task.all_metrics():

@@ -96,7 +96,18 @@ def cnn(channels: int, classes: int, size: tuple[int, ...] = (28, 28)) -> nn.Mod
     return _chain(**stages, flatten=nn.Flatten(), hidden=hidden, head=nn.Linear(64, classes))
 
 
-SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "linear": linear, "lenet": lenet}
+def unet(channels: int, classes: int, size: tuple[int, ...] = (96, 96)) -> nn.Module:
+    """MONAI's U-Net, with 16 to 128 channels and two residual units a level. `classes` counts the background."""
+    if any(side % 8 for side in size) or max(size) < 16:
+        raise InputError(
+            f"data.patch: unet halves a patch three times, so {list(size)} will not do. Use multiples of 8, from 16."
+        )
+    from monai.networks.nets import UNet
+
+    return UNet(len(size), channels, classes, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2)
+
+
+SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "linear": linear, "lenet": lenet, "unet": unet}
 
 
 def resnet(name: str, channels: int, classes: int, rank: int = 2, small_stem: bool = False) -> nn.Module:

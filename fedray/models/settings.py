@@ -13,13 +13,15 @@ from fedray.base.errors import suggest
 from fedray.base.parts import BadKey, Section, Side
 from fedray.data.settings import InputKind, TaskKind
 
-MODELS = ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "lstm")
+MODELS = ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "unet", "lstm")
 OutputKind = Literal["logits", "sigmoid", "softmax"]
 """A model gives logits, or probabilities that are named here for the function that made them."""
 
 
 def suited_models(inputs: InputKind, task: TaskKind) -> tuple[str, ...]:
     """List the models that can be named for some data. The first is the default."""
+    if task == "segmentation":
+        return ("unet",)
     return {
         "images": ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "timm/NAME"),
         "table": ("mlp", "linear"),
@@ -33,7 +35,7 @@ class Model(Section):
     name: str = Field(
         "cnn",
         description=f"{', '.join(MODELS)}, `timm/NAME`, `hf/NAME` or `module:function`. "
-        "The default is mlp for a table, and lstm for text.",
+        "The default is unet for masks, mlp for a table, and lstm for text.",
     )
     pretrained: bool = Field(False, description="Start a ResNet or a timm model from the Hugging Face hub's weights.")
     input_size: Side | None = Field(None, description="Resize each batch to this side before the model sees it.")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedray.prediction.images import ImagePredictor
+from fedray.prediction.masks import MaskPredictor
 from fedray.prediction.predictor import Predictor
 from fedray.prediction.tables import TablePredictor, TextPredictor
 from fedray.storage.folder import RunFolder
@@ -11,7 +12,8 @@ _PREDICTORS: dict[str, type[Predictor]] = {"images": ImagePredictor, "table": Ta
 
 
 def predictor_of(folder: RunFolder, best: bool = False) -> Predictor:
-    return _PREDICTORS[folder.about()["inputs"]](folder, best)
+    about = folder.about()
+    return (MaskPredictor if about["task"] == "segmentation" else _PREDICTORS[about["inputs"]])(folder, best)
 
 
 def _load_pyfunc(path: str) -> Predictor:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fedray.base import files
+from fedray.data.case_data import CaseDataset
 from fedray.data.dataset import SPLITS, Dataset
 from fedray.data.store import DividedStore
 from fedray.federation.experiment import Experiment
@@ -35,6 +36,10 @@ def write_predictions(folder: RunFolder, experiment: Experiment, dataset: Datase
         columns = [columns[0], ("probability", predictions.max(axis=1))]
     frame = frame_of([*_identity(dataset, "test"), *_labels(dataset), *columns])
     files.write(folder.path / "predictions.csv", as_csv(frame))
+    if isinstance(dataset, CaseDataset):
+        from fedray.runs import outline_cases  # It loads PyTorch.
+
+        outline_cases.write(folder, dataset.splits["test"], outputs, experiment.settings.runtime.threads)
 
 
 def _identity(dataset: Dataset, name: str) -> list[Column]:

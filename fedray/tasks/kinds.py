@@ -8,12 +8,13 @@ from fedray.base.parts import Choice
 from fedray.tasks.classification import Classification, Gamma, Tau
 from fedray.tasks.language import Language
 from fedray.tasks.regression import Regression
+from fedray.tasks.segmentation import Segmentation
 from fedray.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BUILT_IN = (Classification, Regression, Language)
+_BUILT_IN = (Classification, Segmentation, Regression, Language)
 
 
 class Automatic(Task):

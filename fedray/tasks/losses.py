@@ -33,6 +33,19 @@ def calibrated(logits: Tensor, labels: Tensor, class_counts: Tensor, tau: float)
     return cross_entropy(logits - tau * class_counts.clamp(min=_ABSENT_COUNT) ** -0.25, labels)
 
 
+def pixel_cross_entropy(logits: Tensor, masks: Tensor, gamma: float = 0.0) -> Tensor:
+    """Give the mean over each case's pixels. The logits are cases × classes × sides."""
+    return cross_entropy(logits.movedim(1, -1).flatten(0, -2), masks.flatten(), gamma).view(len(masks), -1).mean(1)
+
+
+def dice_ce(logits: Tensor, masks: Tensor) -> Tensor:
+    """This is MONAI's `DiceCELoss` over the foreground classes, taken for each case by itself."""
+    from monai.losses import DiceLoss
+
+    dice = DiceLoss(include_background=False, to_onehot_y=True, softmax=True, reduction="none")
+    return dice(logits, masks[:, None]).flatten(1).mean(1) + pixel_cross_entropy(logits, masks)
+
+
 def next_token(logits: Tensor, tokens: Tensor) -> Tensor:
     """Give the loss of each position, as texts × positions. It is 0 where there is no token to predict."""
     return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens)

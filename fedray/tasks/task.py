@@ -25,6 +25,7 @@ from fedray.tasks.metrics import FunctionMetric, Mean, Metric
 from fedray.tasks.own_code import Probe
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 Statistics = dict[str, Any]
@@ -42,12 +43,15 @@ class Labels:
     mean: float = 0.0
     std: float = 1.0
     """The mean and the deviation are those of a regression's training labels."""
+    axes: int = 2
+    """A segmentation's masks have this many."""
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> Labels:
         """Read them from the contents of `model.json`."""
         scale = (about.get("target_mean", 0.0), about.get("target_std", 1.0))
-        return cls(tuple(about["classes"]), about["multi_label"], *scale)
+        axes = 3 if len(about.get("image_shape", ())) == 4 else 2
+        return cls(tuple(about["classes"]), about["multi_label"], *scale, axes)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Pass:
     batch: Callable[[np.ndarray], Batch]
     """This takes some rows of the examples, as the model gets them."""
     model: Callable[[Tensor], Tensor]
+    device: torch.device | str = "cpu"
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,25 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedray.base import references
 from fedray.base.errors import InputError, suggest
+from fedray.data.case_data import CaseDataset
 from fedray.data.dataset import Dataset
 from fedray.data.image_data import ImageDataset, Source
-from fedray.data.readers import feature_tables, folders, label_tables, named, npz, objects, tables, text_tables
+from fedray.data.readers import (
+    case_folders,
+    cases,
+    feature_tables,
+    folders,
+    label_tables,
+    named,
+    npz,
+    objects,
+    tables,
+    text_tables,
+)
 from fedray.data.readers.assembly import assemble
 from fedray.data.readers.found import Found
 from fedray.data.readers.labelling import Labelled
@@ -19,24 +31,30 @@ from fedray.data.text_data import TextDataset
 
 READERS: dict[str, Callable[[Path, Data], Found]] = {".npz": npz.read_own}
 """Each suffix of a file of labelled images has this reader."""
-_TASKS: dict[InputKind, tuple[TaskKind, ...]] = {
+_Holding = InputKind | Literal["cases"]
+"""Cases are images with masks."""
+_TASKS: dict[_Holding, tuple[TaskKind, ...]] = {
+    "cases": ("segmentation",),
     "images": ("classification", "regression"),
     "table": ("classification", "regression"),
     "text": ("classification", "regression", "language"),
 }
-_KEYS: dict[InputKind, tuple[str, ...]] = {
+_KEYS: dict[_Holding, tuple[str, ...]] = {
+    "cases": ("size", "scale", "layout", "patch", "masks", "columns.path", "columns.mask"),
     "images": ("size", "shape", "scale", "layout", "columns.path"),
     "table": ("columns.features", "columns.categories"),
     "text": ("tokenizer", "max_tokens", "columns.text", "columns.prompt", "columns.response"),
 }
-"""These keys of `data` apply to one kind of example only."""
+"""These keys of `data` apply to some kinds of example only."""
 
 
 def load(data: Data, reading: Reading = Reading()) -> Dataset:
     """Read a run's data, and cut the splits that it lacks."""
     source = _opened("data.name", data)
-    inputs = _inputs_of(source, data)
+    inputs: _Holding = "cases" if _has_masks(source, data, reading.task) else _inputs_of(source, data)
     _check_suits(inputs, data, reading.task)
+    if inputs == "cases":
+        return cases.read(source, data)
     if inputs == "table":
         return feature_tables.read(source, data, reading.task)
     if inputs == "text":
@@ -50,9 +68,13 @@ def read_images(key: str, data: Data, task: TaskKind | None = None) -> Source:
 
 
 def read_alike(key: str, name: str, dataset: Dataset) -> Labelled:
-    """Read another source as a dataset of features or of text was read, and prepare its rows in the same way."""
+    """Read another source as a dataset of cases, features or text was read, and prepare its rows in the same way."""
     data = dataset.settings.model_copy(update={"name": name, "sheet": None})
     source = _opened(key, data)
+    if isinstance(dataset, CaseDataset):
+        if not _has_masks(source, data, "segmentation"):
+            raise InputError(f"{key}: {name} must be a table of paths and masks, or hold images beside masks.")
+        return cases.read_alike(source, data, dataset)
     if not isinstance(source, Sheets):
         raise InputError(f"{key}: {name} must be a table with the columns of {dataset.settings.name}.")
     if isinstance(dataset, TableDataset):
@@ -80,6 +102,23 @@ def _opened(key: str, data: Data) -> Any:
     raise InputError(f"{key}: cannot read {path}. Give a folder, module:function, or one of {suffixes}.")
 
 
+def _has_masks(source: Any, data: Data, task: TaskKind | None) -> bool:
+    """Masks beside labels, or in folders that could be classes, count only if the settings ask for them."""
+    if task not in (None, "segmentation"):
+        return False
+    columns = data.columns or Columns()
+    is_asked = bool(task or data.patch or data.masks or columns.mask)
+    if isinstance(source, Sheets):
+        has_paths = bool(columns.path) or source.has("path")
+        return is_asked or (has_paths and source.has("mask") and not (columns.label or source.has("label")))
+    if not (isinstance(source, Path) and source.is_dir()):
+        return False
+    if is_asked or "class" in (data.layout or "") or data.legacy:
+        return is_asked
+    pairs = case_folders.pairs_in(source)
+    return bool(pairs) and (data.layout is not None or not case_folders.may_be_classes(source, pairs))
+
+
 def _inputs_of(source: Any, data: Data) -> InputKind:
     """A table's columns say what it holds. Those that the settings name come before those with the usual names."""
     columns = data.columns or Columns()
@@ -94,8 +133,10 @@ def _inputs_of(source: Any, data: Data) -> InputKind:
     return "text" if source.has("text") or all(map(source.has, text_tables.PAIR)) else "table"
 
 
-def _check_suits(inputs: InputKind, data: Data, task: TaskKind | None) -> None:
-    holds = {"images": "labelled images", "table": "columns of features", "text": "text"}[inputs]
+def _check_suits(inputs: _Holding, data: Data, task: TaskKind | None) -> None:
+    holds = {"cases": "images with masks", "images": "labelled images", "table": "columns of features", "text": "text"}[
+        inputs
+    ]
     if task and task not in _TASKS[inputs]:
         raise InputError(f"task.kind: {data.name} holds {holds}, whose task is {' or '.join(_TASKS[inputs])}.")
     given = {**dict(data), **{f"columns.{key}": value for key, value in data.columns or ()}}
@@ -105,6 +146,8 @@ def _check_suits(inputs: InputKind, data: Data, task: TaskKind | None) -> None:
 
 
 def _images(source: Any, data: Data, task: TaskKind | None) -> Source:
+    if data.layout and "class" not in data.layout:
+        raise InputError("data.layout: it must say which level holds the classes, as in site/class.")
     if isinstance(source, Sheets):
         found = label_tables.read(source, data, task)
     elif isinstance(source, Path):

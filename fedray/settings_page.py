@@ -79,7 +79,7 @@ def _row(key: str, field: FieldInfo, optional: bool = False) -> str:
 def _default(field: FieldInfo, optional: bool) -> str:
     if field.is_required():
         return "" if optional else "required"
-    if field.default in (None, {}, []):
+    if field.default in (None, {}, [], ""):
         return ""
     unquoted = json.dumps(field.default).replace('"', "")
     return f"`{unquoted}`"

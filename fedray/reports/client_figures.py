@@ -1,7 +1,6 @@
 """Figures of who holds which data, and of who takes part when."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,11 @@ _COLUMNS_DRAWN = 1500
 _JOBS_DRAWN = 300
 
 
-def add_heat_map(page: Page, clients: Clients, classes: Sequence[str]) -> None:
+def add_heat_map(page: Page, clients: Clients) -> None:
+    """Data with no classes, such as a language model's, gets no map."""
+    if not clients.have_mixes:
+        return
+    classes = clients.classes
     many = clients.count > FEW
     order = np.arange(clients.count)
     if many:
@@ -27,7 +30,7 @@ def add_heat_map(page: Page, clients: Clients, classes: Sequence[str]) -> None:
     drawn = _thinned(order)
     mixes = clients.class_counts[drawn].toarray() / np.maximum(clients.sizes[drawn, None], 1)
 
-    caption = "Each column is a client's mix of classes. The bar above it is its size."
+    caption = "Each column is a client's mix of labels. The bar above it is its size."
     height = 2 + 0.17 * len(classes) if len(classes) <= FEW else 5
     height += _room_for_names(clients)
     with page.figure("classes", "Who holds what", caption, height=height) as (ax,):
@@ -38,12 +41,12 @@ def add_heat_map(page: Page, clients: Clients, classes: Sequence[str]) -> None:
         percent = PercentFormatter(1, decimals=0)
         ax.figure.colorbar(image, format=percent, ticks=MaxNLocator(4), label=f"share of its {clients.unit}", pad=0.01)
         if many:
-            ax.set(xlabel=f"{clients.count:,} clients, sorted by main class", xticks=[])
+            ax.set(xlabel=f"{clients.count:,} clients, sorted by main {clients.group}", xticks=[])
         else:
             _name_clients(ax, clients)
         if len(classes) <= FEW:
             ax.set_yticks(range(len(classes)), [short(name) for name in classes])
-        ax.set_ylabel("class")
+        ax.set_ylabel(clients.group)
 
         sizes = ax.inset_axes((0, 1.03, 1, 0.3))
         sizes.stairs(clients.sizes[drawn], np.linspace(left, right, len(drawn) + 1), fill=True, color=GREY)

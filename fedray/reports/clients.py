@@ -1,6 +1,6 @@
 """What each client did in a run, or would do in a plan: who is slow, and who is never heard."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,27 @@ class Clients:
         events: The lines of `events.jsonl`.
         class_counts: A sparse array of clients × classes.
         names: The sites' names, or None if clients have only numbers.
-        multi_label: An image may then have several classes, so a client's size is counted in labels.
+        about: The data's part of `model.json`. With multi-label data, a client's size is counted in labels.
+        sizes: Each client's examples. A segmentation needs them, since a case has any number of classes.
     """
 
-    def __init__(self, events: Events, class_counts: csr_array, names: Sequence[str] | None, multi_label: bool) -> None:
+    def __init__(
+        self,
+        events: Events,
+        class_counts: csr_array,
+        names: Sequence[str] | None,
+        about: Mapping[str, Any],
+        sizes: np.ndarray | None = None,
+    ) -> None:
         self.events = events
         self.class_counts = class_counts
         self.names = names
         self.count: int = self.class_counts.shape[0]
-        self.sizes = self.class_counts.sum(axis=1)
-        self.unit = "labels" if multi_label else "images"
+        self.sizes = self.class_counts.sum(axis=1) if sizes is None or about["multi_label"] else sizes
+        self.unit = "labels" if about["multi_label"] else about["noun"]
+        self.classes: Sequence[str] = about["classes"]
+        self.group = "decile" if about["task"] == "regression" else "class"
+        self.have_mixes = np.count_nonzero(class_counts.sum(axis=0)) > 1
 
         owners = np.array([event["client"] for event in events], int)
         statuses = np.array([event["status"] for event in events], str)
@@ -99,17 +110,20 @@ def _slowest(clients: Clients) -> list[str]:
     return [f"Slowest: {clients.named(slowest)}, at {times} s a job, where the median is {median:,.2f} s."]
 
 
-def add_table(page: Page, clients: Clients, classes: Sequence[str], accuracies: Sequence[float | None] | None) -> None:
+def add_table(page: Page, clients: Clients, accuracies: Sequence[float | None] | None) -> None:
     """List the clients by name, with those that are heard least at the top."""
     dropped_shares = clients.dropped / np.maximum(clients.started, 1)
     order = np.lexsort((-clients.job_seconds, -dropped_shares, ~clients.always_dropped))[:ROWS_SHOWN]
-    counts = clients.class_counts[order].toarray()
     columns = {
         "site" if clients.names else "client": [clients.name(client) for client in order],
         clients.unit: [f"{size:,}" for size in clients.sizes[order]],
-        "main class": [f"{classes[row.argmax()]} ({row.max() / max(row.sum(), 1):.0%})" for row in counts],
-        "job seconds": [f"{clients.job_seconds[client]:,.2f}" if clients.started[client] else "" for client in order],
     }
+    if clients.have_mixes:
+        columns[f"main {clients.group}"] = [
+            f"{clients.classes[row.argmax()]} ({row.max() / max(size, 1):.0%})"
+            for row, size in zip(clients.class_counts[order].toarray(), clients.sizes[order])
+        ]
+    columns["job seconds"] = [f"{clients.job_seconds[one]:,.2f}" if clients.started[one] else "" for one in order]
     for status, jobs in clients.jobs.items():
         if status == "accepted" or jobs.any():
             columns[status] = [f"{count:,}" for count in jobs[order]]

@@ -7,9 +7,9 @@ import pandas as pd
 from fedray.base import files
 from fedray.reports import comparison_figures, tables, verdicts
 from fedray.reports import comparison_tables as columns
-from fedray.reports.findings import Findings, cells, leaders
+from fedray.reports.findings import Findings, cells
 from fedray.reports.page import PAPER_INCHES, Page
-from fedray.reports.statistics import LEVEL, is_minimised, ranks_better, seeds_needed
+from fedray.reports.statistics import LEVEL, ranks_better, seeds_needed
 from fedray.reports.wording import NAMES_LISTED, cell_name, counted, listing, metric_name, score_text
 
 
@@ -61,9 +61,9 @@ def answer(findings: Findings) -> list[str]:
     by_cell = cells(findings.main, findings.grid)
     texts = []
     if len(by_cell) > 1 and len(findings.methods) > 1:
-        texts.append(_answer_over_grid([leaders(rows) for _, rows in by_cell], findings.metric))
+        texts.append(_answer_over_grid([findings.leaders(rows) for _, rows in by_cell], findings.metric))
     for (cell, rows), (_, runs) in zip(by_cell[:NAMES_LISTED], cells(findings.runs, findings.grid)):
-        text = _answer_in_cell(rows, runs, findings.metric, findings.baseline)
+        text = _answer_in_cell(findings, rows, runs)
         texts.append(f"With {cell_name(cell)}: {text}" if cell else text)
     if len(by_cell) > NAMES_LISTED:
         texts.append(f"The tables have the other {counted(len(by_cell) - NAMES_LISTED, 'cell')}.")
@@ -80,16 +80,21 @@ def _answer_over_grid(leaders_by_cell: list[list[str]], metric: str) -> str:
     return f"{listing(parts)}."
 
 
-def _answer_in_cell(rows: pd.DataFrame, runs: pd.DataFrame, metric: str, baseline: str) -> str:
+def _answer_in_cell(findings: Findings, rows: pd.DataFrame, runs: pd.DataFrame) -> str:
     """`rows` are the cell's part of the summary, and `runs` are its runs."""
-    ranked = rows[rows["n"] > 0].sort_values("mean", ascending=is_minimised(metric), kind="stable").set_index("method")
+    metric = findings.metric
+    baseline = findings.baseline
+    criterion = findings.criterion(metric)
+    ranked = (
+        rows[rows["n"] > 0].set_index("method").sort_values("mean", ascending=criterion.lower_is_better, kind="stable")
+    )
     if ranked.empty:
         return f"No run has a {metric_name(metric)}."
     winner = ranked.index[0]
     score = score_text(ranked.loc[winner, "mean"])
     if len(ranked) == 1:
         return f"Only {winner} has a result: a {metric_name(metric)} of {score}."
-    if len(tied := leaders(rows)) > 1:
+    if len(tied := findings.leaders(rows)) > 1:
         return f"{listing(tied)} tie for the best {metric_name(metric)}, {score}."
 
     # Methods are tested against the baseline only, so a baseline that wins is measured against the runner-up.
@@ -97,7 +102,7 @@ def _answer_in_cell(rows: pd.DataFrame, runs: pd.DataFrame, metric: str, baselin
     text = f"{winner} has the best {metric_name(metric)}: {score}, against {score_text(ranked.loc[rival, 'mean'])} for "
     p_value = ranked.loc[rival if winner == baseline else winner, "p_holm"]
     by_seed = runs.pivot(index="seed", columns="method", values=metric)
-    if p_value < LEVEL and ranks_better(by_seed[rival], by_seed[winner], metric):
+    if p_value < LEVEL and ranks_better(by_seed[rival], by_seed[winner], criterion):
         text += f"{rival}. Seed by seed, though, {rival} is significantly better (p = {columns.p_text(p_value)})."
     else:
         text += f"{rival}. {_significance(p_value)}"
@@ -121,12 +126,14 @@ def warnings(findings: Findings) -> list[str]:
     if len(findings.failed):
         texts.append(f"Failed runs are left out of the means: {_runs_by_method(findings.failed)}.")
     results = findings.runs.astype(object).where(findings.runs.notna(), None).to_dict("records")
+    chosen = findings.curve_metric.removeprefix("val_")
+    outcomes = [verdicts.Outcome(result, findings.criteria.directions, chosen) for result in results]
     doubts = {
         "no better than a constant": verdicts.no_better_than_constant,
-        "far below their best round": verdicts.far_below_best,
+        "far worse than their best round": verdicts.far_below_best,
     }
     for doubt, applies in doubts.items():
-        doubted = findings.runs[[applies(result) is not None for result in results]]
+        doubted = findings.runs[[applies(outcome) is not None for outcome in outcomes]]
         if len(doubted):
             texts.append(f"Some runs end {doubt}: {_runs_by_method(doubted)}.")
     return texts

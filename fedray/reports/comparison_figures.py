@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 
+from fedray.reports.criteria import Criterion
 from fedray.reports.drawing import COLOURS, COSTS, label_cost_axis, metric_label, short, use_log_scale
 from fedray.reports.findings import Findings, cells
 from fedray.reports.page import Page
-from fedray.reports.statistics import interval, metric_range
+from fedray.reports.statistics import interval
 from fedray.reports.wording import capitalised, cell_name, key_name, metric_name
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
@@ -45,6 +46,7 @@ def add_curves(page: Page, findings: Findings) -> None:
     """Draw a figure for each cell of the grid."""
     caption = "Lines are means over seeds, and bands their 95% intervals. A seed that ended early keeps its last value."
     metric = findings.curve_metric
+    criterion = findings.criterion(metric)
     for number, (cell, runs) in enumerate(cells(findings.runs, findings.grid), 1):
         finished = runs[runs["status"] == "finished"]
         if finished.empty:
@@ -55,19 +57,19 @@ def add_curves(page: Page, findings: Findings) -> None:
             for method, own in finished.groupby("method", sort=False):
                 histories = [RunFolder(findings.folder / folder).history() for folder in own["folder"]]
                 for ax, cost in zip(axes, COSTS):
-                    _draw_band(ax, *mean_curve(histories, cost, metric), metric, findings.methods.index(method))
+                    _draw_band(ax, *mean_curve(histories, cost, metric), criterion, findings.methods.index(method))
             for ax, cost in zip(axes, COSTS):
                 label_cost_axis(ax, cost)
                 spent = finished.groupby("method")["rounds" if cost == "round" else cost].mean()
                 if spent.max() > 8 * spent.min() > 0:
                     use_log_scale(ax.xaxis, in_bytes=cost == "bytes_up")
-            axes[0].set(ylabel=metric_label(metric), ylim=np.clip(axes[0].get_ylim(), *_axis_range(metric)))
+            axes[0].set(ylabel=metric_label(metric), ylim=np.clip(axes[0].get_ylim(), *_axis_range(criterion)))
             if cell:
                 axes[0].figure.suptitle(short(cell_name(cell), 100))
             _add_legend(axes[0], findings.methods, drawn=set(finished["method"]))
 
 
-def _draw_band(ax: Any, points: np.ndarray, values: np.ndarray, metric: str, method: int) -> None:
+def _draw_band(ax: Any, points: np.ndarray, values: np.ndarray, criterion: Criterion, method: int) -> None:
     if not len(points):
         return
     style = _style(method)
@@ -75,7 +77,7 @@ def _draw_band(ax: Any, points: np.ndarray, values: np.ndarray, metric: str, met
     gap = max(1, len(points) // 4)
     ax.plot(points, values.mean(axis=0), markevery=(method % gap, gap), **style)
     if len(values) > 1:
-        ax.fill_between(points, *interval(values, metric), color=style["color"], alpha=0.13, linewidth=0)
+        ax.fill_between(points, *interval(values, criterion), color=style["color"], alpha=0.13, linewidth=0)
 
 
 def add_final_scores(page: Page, findings: Findings) -> None:
@@ -134,10 +136,9 @@ def _errors(rows: pd.DataFrame) -> np.ndarray:
     return np.nan_to_num(np.abs([rows["mean"] - rows["ci_low"], rows["ci_high"] - rows["mean"]]))
 
 
-def _axis_range(metric: str) -> tuple[float, float]:
+def _axis_range(criterion: Criterion) -> tuple[float, float]:
     """A curve at the very end of its metric's range needs a little room to be seen."""
-    low, high = metric_range(metric)
-    return low - 0.005, high + 0.005
+    return criterion.low - 0.005, criterion.high + 0.005
 
 
 def _style(method: int) -> dict[str, Any]:

@@ -5,27 +5,28 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from fedray.reports.findings import Findings, cells, leaders
-from fedray.reports.statistics import LEVEL, is_minimised
+from fedray.reports.findings import Findings, cells
+from fedray.reports.statistics import LEVEL
 from fedray.reports.tables import Best, Block
 from fedray.reports.wording import (
     capitalised,
     cell_name,
     cost_text,
     counted,
+    headline_metrics,
     listing,
     metric_name,
     score_text,
     setting_name,
 )
 
-_TEST_SCORES = ("test_accuracy", "test_balanced_accuracy", "test_auc")
 _COSTS = {
     "rounds_to_target": "rounds to target",
     "sim_seconds_to_target": "sim. s to target",
     "bytes_to_target": "bytes to target",
     "bytes_up": "uploaded",
 }
+_PAPER_METRICS = 3
 _PAPER_COLUMNS = 4
 """A table with this many columns of scores fits the width of a page."""
 
@@ -40,27 +41,27 @@ def paper_blocks(findings: Findings) -> list[Block]:
     """
     if not findings.grid:
         summary = findings.summary
-        metrics = _metrics(findings)[: len(_TEST_SCORES)]
+        metrics = _metrics(findings)[:_PAPER_METRICS]
         by_metric = [(metric_name(metric), summary[summary["metric"] == metric]) for metric in metrics]
-        return list(_blocks("", by_metric, findings.methods))
+        return list(_blocks(findings, "", by_metric))
     *outer, across = findings.grid
     blocks: list[Block] = []
     for cell, rows in cells(findings.main, outer):
         by_value = [(setting_name(across, value[across]), found) for value, found in cells(rows, [across])]
         title = f"{capitalised(metric_name(findings.metric))}, {cell_name(cell)}".removesuffix(", ")
-        blocks += _blocks(title, by_value, findings.methods)
+        blocks += _blocks(findings, title, by_value)
     return blocks
 
 
-def _blocks(title: str, columns: Sequence[tuple[str, pd.DataFrame]], methods: list[str]) -> Iterator[Block]:
+def _blocks(findings: Findings, title: str, columns: Sequence[tuple[str, pd.DataFrame]]) -> Iterator[Block]:
     for start in range(0, len(columns), _PAPER_COLUMNS):
         headings, frames = zip(*columns[start : start + _PAPER_COLUMNS])
         header = ["Method", *(heading if title else capitalised(heading) for heading in headings)]
-        yield Block(title, header, list(zip(methods, *map(_marked_scores, frames))))
+        yield Block(title, header, list(zip(findings.methods, *(_marked_scores(findings, rows) for rows in frames))))
 
 
-def _marked_scores(rows: pd.DataFrame) -> list[str]:
-    best = leaders(rows) if len(rows) > 1 else []
+def _marked_scores(findings: Findings, rows: pd.DataFrame) -> list[str]:
+    best = findings.leaders(rows) if len(rows) > 1 else []
     texts = []
     for _, row in rows.iterrows():
         text = _mean_and_spread(row)
@@ -130,7 +131,7 @@ def costs_note(findings: Findings) -> str:
     for cell, runs in cells(findings.runs, findings.grid):
         target = score_text(runs["target"].iloc[0])
         targets.append(f"{target} ({cell_name(cell)})" if findings.runs["target"].nunique(dropna=False) > 1 else target)
-    side = "at most" if is_minimised(findings.target_metric) else "at least"
+    side = "at most" if findings.criterion(findings.target_metric).lower_is_better else "at least"
     return (
         f"The target is a {metric_name(findings.target_metric)} of {side} {listing(list(dict.fromkeys(targets)))}. "
         "(k of n) marks a mean over only the k runs that reached it."
@@ -142,7 +143,8 @@ def p_text(p_value: float) -> str:
 
 
 def _metrics(findings: Findings) -> list[str]:
-    return list(dict.fromkeys([findings.metric, *_TEST_SCORES]))
+    on_test = [f"test_{name}" for name in headline_metrics(findings.criteria.metrics)]
+    return list(dict.fromkeys([findings.metric, *on_test]))
 
 
 def _rows(findings: Findings, metric: str) -> list[pd.Series]:
@@ -154,7 +156,7 @@ def _mean_and_spread(row: pd.Series) -> str:
         return "n/a" if row["missing"] else "failed"
     if row["n"] == 1:
         return score_text(row["mean"])
-    return f"{score_text(row['mean'])} ± {score_text(row['std'])}"
+    return f"{score_text(row['mean'])} ± {score_text(row['std'], like=row['mean'])}"
 
 
 def _cost(row: pd.Series) -> str:

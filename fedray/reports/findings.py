@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedray.reports.statistics import is_minimised
+from fedray.reports.criteria import Criteria, Criterion
 
 Cell = dict[str, Any]
 """A cell has one value for each key of the grid."""
@@ -21,12 +21,6 @@ def cells(frame: pd.DataFrame, grid: Sequence[str]) -> list[tuple[Cell, pd.DataF
     return [(dict(zip(grid, values)), rows) for values, rows in frame.groupby(list(grid), sort=False, dropna=False)]
 
 
-def leaders(rows: pd.DataFrame) -> list[str]:
-    """Return the methods with the best mean, given the summary's rows for one cell and one metric."""
-    best = rows["mean"].min() if is_minimised(rows["metric"].iloc[0]) else rows["mean"].max()
-    return rows.loc[np.isclose(rows["mean"], best, rtol=1e-12, atol=0), "method"].tolist()
-
-
 @dataclass(frozen=True)
 class Findings:
     folder: Path
@@ -36,6 +30,7 @@ class Findings:
     """These are the rows of `summary.csv`."""
     grid: list[str]
     baseline: str
+    criteria: Criteria
     metric: str
     """Methods are ranked by this metric."""
     curve_metric: str
@@ -61,3 +56,12 @@ class Findings:
     @property
     def failed(self) -> pd.DataFrame:
         return self.runs[self.runs["status"] != "finished"]
+
+    def criterion(self, metric: str) -> Criterion:
+        return self.criteria.scores[metric]
+
+    def leaders(self, rows: pd.DataFrame) -> list[str]:
+        """Return the methods with the best mean, given the summary's rows for one cell and one metric."""
+        means = rows["mean"]
+        best = means.min() if self.criterion(rows["metric"].iloc[0]).lower_is_better else means.max()
+        return rows.loc[np.isclose(means, best, rtol=1e-12, atol=0), "method"].tolist()

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from scipy.sparse import csr_array
+import numpy as np
 
 from fedray.base.terminal import byte_size
-from fedray.reports import client_figures, score_figures, verdicts
-from fedray.reports.clients import Clients, Events, add_table, tell_who_is_heard
+from fedray.reports import client_figures, outlines, score_figures, verdicts
+from fedray.reports.clients import Clients, add_table, tell_who_is_heard
 from fedray.reports.page import Page
-from fedray.reports.wording import conditions, counted, listing, metric_name, score_text
+from fedray.reports.wording import conditions, counted, headline_metrics, listing, metric_name, score_text
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
@@ -21,51 +21,46 @@ _NOTHING_SPENT = {"round": 0, "sim_seconds": 0, "bytes_up": 0, "bytes_down": 0}
 
 def write_report(folder: RunFolder) -> Path:
     """Draw a run's `report.html`. For a run that did not finish, it shows what there is."""
-    about = folder.read("model.json")
-    classes = about["classes"]
+    about = folder.about()
+    metrics = list(about["metrics"])
     config = trees.flatten(yaml_files.read(folder.config))
     history = folder.history()
     totals = history[-1] if history else _NOTHING_SPENT
     result = folder.read("result.json") if folder.result.exists() else {}
-    details = folder.read("details.json") if "test_accuracy" in result else {}
-    clients = Clients(folder.events(), folder.class_counts(), folder.client_names(), about["multi_label"])
+    outcome = verdicts.Outcome(result, about["metrics"], config.get("evaluate.best_by", metrics[0]))
+    details = folder.read("details.json") if outcome.split == "test" else {}
+    is_segmentation = about["task"] == "segmentation"
+    sizes = np.array(list(map(len, folder.read("partition.json")))) if is_segmentation else None
+    clients = Clients(folder.events(), folder.class_counts(), folder.client_names(), about, sizes)
 
-    headlines = _scores(result) | _costs(totals)
+    headlines = _scores(outcome) | _costs(totals)
     page = Page(folder.path / "report.html", f"Run {folder.path.name}", conditions([config]), headlines)
     if result:
-        page.say(verdicts.learning(result, len(classes), about["multi_label"]))
-        _tell_what_went_wrong(page, result, details, best_is_saved=(folder.path / "best.safetensors").exists())
+        page.say(verdicts.learning(outcome, history, len(about["classes"]), about["multi_label"]))
+        for text in verdicts.warnings(outcome, best_is_saved=(folder.path / "best.safetensors").exists()):
+            page.warn(text)
+        _tell_missed_classes(page, details, about["noun"])
     else:
         page.warn(_unfinished(history, folder.why_it_failed()))
     if result.get("stopped_by") == "patience":
         page.say(f"The run ended early, since it had gained nothing after round {result['best_round']}.")
     tell_who_is_heard(page, clients)
 
-    score_figures.add_curves(page, history, result)
-    if details:
-        score_figures.add_test_results(page, details, classes, clients.names)
-    client_figures.add_heat_map(page, clients, classes)
+    score_figures.add_curves(page, history, result, metrics)
+    if outcome.split == "test":
+        _add_test_results(page, folder, details, about, clients)
+        outlines.add_outlines(page, folder)
+    client_figures.add_heat_map(page, clients)
     if clients.events:
         client_figures.add_timeline(page, clients, totals["sim_seconds"])
         client_figures.add_participation(page, clients)
-    add_table(page, clients, classes, details.get("client_accuracy"))
+    add_table(page, clients, details.get("client_accuracy"))
     _add_settings(page, config)
     return page.write()
 
 
-def write_plan(
-    path: Path,
-    totals: Mapping[str, Any],
-    events: Events,
-    class_counts: csr_array,
-    classes: Sequence[str],
-    client_names: Sequence[str] | None,
-    *,
-    settings: Settings | None = None,
-    multi_label: bool = False,
-) -> Path:
+def write_plan(path: Path, totals: Mapping[str, Any], clients: Clients, settings: Settings | None = None) -> Path:
     """Draw what a run would do. The settings give the page its data set and its budget."""
-    clients = Clients(events, class_counts, client_names, multi_label)
     described = conditions([trees.flatten(settings.model_dump())]) if settings else ""
     page = Page(path, "Plan", described, _costs(totals), formats=())
     page.say(
@@ -73,16 +68,29 @@ def write_plan(
         f"and its clients would upload {byte_size(totals['bytes_up'])}."
     )
     tell_who_is_heard(page, clients)
-    client_figures.add_heat_map(page, clients, classes)
+    client_figures.add_heat_map(page, clients)
     client_figures.add_timeline(page, clients, totals["sim_seconds"])
-    add_table(page, clients, classes, accuracies=None)
+    add_table(page, clients, accuracies=None)
     return page.write()
 
 
-def _scores(result: Mapping[str, Any]) -> dict[str, str]:
-    split = verdicts.measured_split(result)
-    keys = [f"{split}_{score}" for score in verdicts.SCORES]
-    return {metric_name(key): score_text(result[key]) for key in keys if key in result}
+def _add_test_results(
+    page: Page, folder: RunFolder, details: Mapping[str, Any], about: Mapping[str, Any], clients: Clients
+) -> None:
+    """Draw what the task has written. A user's own may have written only the sites' scores."""
+    if "client_accuracy" in details:
+        score_figures.add_class_results(page, details, about, clients.names)
+    score_figures.add_scores_by_class(page, details, list(about["metrics"]))
+    predictions = folder.path / "predictions.csv"
+    if about["task"] == "regression" and predictions.exists():
+        score_figures.add_predicted_against_true(page, predictions, about["noun"])
+    if details.get("sites"):
+        score_figures.add_site_table(page, details["sites"], about["noun"])
+
+
+def _scores(outcome: verdicts.Outcome) -> dict[str, str]:
+    keys = [f"{outcome.split}_{metric}" for metric in headline_metrics(outcome.directions)]
+    return {metric_name(key): score_text(outcome.result[key]) for key in keys if key in outcome.result}
 
 
 def _costs(totals: Mapping[str, Any]) -> dict[str, str]:
@@ -94,16 +102,11 @@ def _costs(totals: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _tell_what_went_wrong(
-    page: Page, result: Mapping[str, Any], details: Mapping[str, Any], best_is_saved: bool
-) -> None:
-    for text in verdicts.warnings(result, best_is_saved):
-        page.warn(text)
+def _tell_missed_classes(page: Page, details: Mapping[str, Any], noun: str) -> None:
     missed = [name for name, recall in details.get("test_recall", {}).items() if recall == 0]
     if missed:
-        page.warn(
-            f"The last model finds no test image of {'class' if len(missed) == 1 else 'classes'} {listing(missed)}."
-        )
+        classes = f"{'class' if len(missed) == 1 else 'classes'} {listing(missed)}"
+        page.warn(f"The last model finds no test {noun.removesuffix('s')} of {classes}.")
 
 
 def _unfinished(history: Sequence[Record], failure: str | None) -> str:
@@ -117,7 +120,7 @@ def _unfinished(history: Sequence[Record], failure: str | None) -> str:
 def _add_settings(page: Page, config: Mapping[str, Any]) -> None:
     sections: dict[str, list[str]] = {}
     for key, value in config.items():
-        if value not in (None, {}):
+        if value not in (None, {}, []):
             section, _, name = key.partition(".")
             sections.setdefault(section, []).append(f"{name} {value}".strip())
     page.table("Settings", ["section", "values"], [[name, ", ".join(values)] for name, values in sections.items()])

@@ -1,33 +1,25 @@
 """Paired statistics over seeds."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from fedray.reports.criteria import Criterion
+
 LEVEL = 0.05
 _ROUNDING = 1e-11
 """Numbers that differ by less than this share of their size differ only by rounding."""
 
 
-def is_minimised(metric: str) -> bool:
-    """Whether a lower score is a better one."""
-    return metric.endswith("_loss")
-
-
-def metric_range(metric: str) -> tuple[float, float]:
-    """Accuracies and AUCs are shares. Losses and costs have no upper limit."""
-    return (0, 1) if metric.endswith(("_accuracy", "_auc")) else (0, np.inf)
-
-
-def interval(values: np.ndarray, metric: str) -> tuple[Any, Any]:
+def interval(values: np.ndarray, criterion: Criterion) -> tuple[Any, Any]:
     """Return Student's 95% interval for the mean along the first axis, cut to the values that the metric can take."""
     mean = values.mean(axis=0)
     half_width = stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
-    low, high = metric_range(metric)
+    _, low, high = criterion
     return np.clip(mean - half_width, low, high), np.clip(mean + half_width, low, high)
 
 
@@ -42,12 +34,12 @@ def wilcoxon(method: pd.Series, baseline: pd.Series) -> float:
         return float(stats.wilcoxon(ranks).pvalue)
 
 
-def ranks_better(method: pd.Series, rival: pd.Series, metric: str) -> bool:
+def ranks_better(method: pd.Series, rival: pd.Series, criterion: Criterion) -> bool:
     """Say whether the signed-rank test leans towards `method`. One wild seed can turn the means the other way."""
     ranks = _signed_dense_ranks(method, rival)
     ranks = ranks[ranks != 0]
     balance = np.sign(ranks) @ stats.rankdata(np.abs(ranks))
-    return bool(balance < 0 if is_minimised(metric) else balance > 0)
+    return bool(balance < 0 if criterion.lower_is_better else balance > 0)
 
 
 def _signed_dense_ranks(first: pd.Series, second: pd.Series) -> np.ndarray:
@@ -76,23 +68,23 @@ def seeds_needed(comparisons: int) -> int:
     return int(np.floor(np.log2(2 * comparisons / LEVEL))) + 1
 
 
-def summarise(runs: pd.DataFrame, metrics: Sequence[str], baseline: str) -> pd.DataFrame:
+def summarise(runs: pd.DataFrame, metrics: Mapping[str, Criterion], baseline: str) -> pd.DataFrame:
     """Return a row for each metric and method, given the runs of one cell of the grid."""
     by_method = {method: own.set_index("seed") for method, own in runs.groupby("method", sort=False)}
     tables = []
-    for metric in metrics:
+    for metric, criterion in metrics.items():
         table = pd.DataFrame(
-            {"method": method, **_describe(own, metric, None if method == baseline else by_method[baseline])}
+            {"method": method, **_describe(own, metric, criterion, None if method == baseline else by_method[baseline])}
             for method, own in by_method.items()
         )
         tables.append(table.assign(p_holm=holm(table["p_value"].to_numpy())))
     return pd.concat(tables, ignore_index=True)
 
 
-def _describe(runs: pd.DataFrame, metric: str, baseline: pd.DataFrame | None) -> dict[str, Any]:
+def _describe(runs: pd.DataFrame, metric: str, criterion: Criterion, baseline: pd.DataFrame | None) -> dict[str, Any]:
     values = runs[metric].dropna().astype(float)
     failed = int((runs["status"] != "finished").sum())
-    low, high = interval(values.to_numpy(), metric) if len(values) > 1 else (np.nan, np.nan)
+    low, high = interval(values.to_numpy(), criterion) if len(values) > 1 else (np.nan, np.nan)
     return {
         "metric": metric,
         "n": len(values),

@@ -1,6 +1,6 @@
 """The page of a study."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,8 +30,8 @@ class StudyFindings:
     table: pd.DataFrame
     """These are the rows of `trials.csv`."""
     winner: FrozenTrial
-    result: Mapping[str, Any]
-    """This is the winner's `result.json`."""
+    outcome: verdicts.Outcome
+    """This is how the winner's run ended."""
     conditions: str
     """This names the data set and the budget."""
 
@@ -79,9 +79,10 @@ def answer(findings: StudyFindings) -> list[str]:
 
 
 def _test_scores(findings: StudyFindings) -> dict[str, str]:
-    """Give the winner's test accuracy, and the test score for each objective that was measured on validation."""
-    keys = [name.replace("val_", "test_") for name in findings.objectives if name.startswith("val_")]
-    return {metric_name(key): score_text(findings.result[key]) for key in [*keys, "test_accuracy"]}
+    """Give the winner's test score for each objective that was measured on validation, and for the main metric."""
+    keys = [name.replace("val_", "test_", 1) for name in findings.objectives if name.startswith("val_")]
+    outcome = findings.outcome
+    return {metric_name(key): score_text(outcome.result[key]) for key in [*keys, f"test_{outcome.main}"]}
 
 
 def _which_key_matters(findings: StudyFindings, objective: str) -> str:
@@ -116,7 +117,7 @@ def write_study(folder: Path, findings: StudyFindings) -> None:
     page = Page(folder / "report.html", title, findings.conditions, headlines, ("svg", "pdf"), PAPER_INCHES)
     for text in answer(findings):
         page.say(text)
-    for text in verdicts.warnings(findings.result):
+    for text in verdicts.warnings(findings.outcome):
         page.warn(f"In the winner's run, winner-{findings.winner.number}: {text}")
 
     _add_history(page, findings)

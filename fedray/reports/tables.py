@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Rows = Sequence[Sequence[str]]
+SITE_SIZE = "test_images"
+"""A site in `details.json` has its count of test examples under this key, whatever they are."""
 
 _GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "ε": "epsilon", "η": "eta", "λ": "lambda", "μ": "mu"}
 _GREEK |= {"ρ": "rho", "σ": "sigma", "τ": "tau"}
@@ -26,6 +28,7 @@ _LATEX_ESCAPES = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "±": r"$\pm$",
+        "²": r"$^2$",
         "†": r"$^\dagger$",
         "‡": r"$^\ddagger$",
     }
@@ -45,6 +48,12 @@ class Block:
     title: str
     header: Sequence[str]
     rows: Rows
+
+
+def largest_sites(sites: Mapping[str, Mapping[str, Any]], most: int) -> dict[str, Mapping[str, Any]]:
+    """Keep, in their order, the sites of `details.json` that have the most test examples."""
+    kept = set(sorted(sites, key=lambda site: -sites[site][SITE_SIZE])[:most])
+    return {site: scores for site, scores in sites.items() if site in kept}
 
 
 def frame_of(columns: Sequence[tuple[str, Any]]) -> pd.DataFrame:

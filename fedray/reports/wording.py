@@ -1,7 +1,7 @@
 """How pages and tables name metrics, keys, data sets and budgets."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from fedray.base.terminal import byte_size
 
 NAMES_LISTED = 8
 
-_METRIC_WORDS = {"val": "validation", "auc": "AUC", "sim": "simulated"}
+_METRIC_WORDS = {"val": "validation", "sim": "simulated", "r2": "R²", "dice": "Dice", "iou": "IoU"}
+_METRIC_WORDS |= {word: word.upper() for word in ("auc", "auprc", "f1", "rmse", "mae")}
+"""Any other word of a metric's name is written as it is."""
 _METRIC_NAMES = {
     "bytes_up": "bytes uploaded",
     "bytes_down": "bytes downloaded",
@@ -33,15 +35,30 @@ _LIMITS = {
     "rounds": "{amount} round{s}",
     "stop.sim_seconds": "{amount} simulated second{s}",
     "stop.val_accuracy": "a validation accuracy of {amount}",
+    "stop.target": "a validation {metric} of {amount}",
     "stop.patience": "{amount} evaluation{s} with no gain",
 }
 
 
 def metric_name(metric: str) -> str:
     """Turn a key such as `val_auc` into words such as "validation AUC"."""
-    if metric.startswith("best_"):
+    if metric.startswith("best_test_"):
         return f"{metric_name(metric.removeprefix('best_'))} at the best round"
     return _METRIC_NAMES.get(metric) or " ".join(_METRIC_WORDS.get(word, word) for word in metric.split("_"))
+
+
+def headline_metrics(metrics: Collection[str]) -> list[str]:
+    """A task's metrics come with the main one first. The loss is a headline only if it is that one."""
+    return [name for place, name in enumerate(metrics) if place == 0 or name != "loss"]
+
+
+def without_folders(value: Any) -> Any:
+    """Give a setting's value with each absolute path in it cut to its last name."""
+    if isinstance(value, list):
+        return list(map(without_folders, value))
+    if isinstance(value, dict):
+        return {key: without_folders(inner) for key, inner in value.items()}
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def key_name(key: str) -> str:
@@ -59,8 +76,8 @@ def setting_name(key: str, value: Any) -> str:
         return data_name(str(value)).removesuffix(".npz")
     if isinstance(value, float):
         return f"{key_name(key)} = {value:g}"
-    if str(value).startswith('{"'):  # A whole section, which a table holds as JSON, reads better as plain words.
-        value = re.sub(r'"kind": |[{}":]', "", value)
+    if str(value).startswith(('{"', '["')):  # A section or a list, which a table holds as JSON, reads better as words.
+        value = re.sub(r'"kind": |":|[][{}"]', "", value)
     return f"{key_name(key)} = {value}"
 
 
@@ -89,12 +106,13 @@ def conditions(configs: Sequence[Mapping[str, Any]]) -> str:
 
 def _budget(configs: Sequence[Mapping[str, Any]]) -> str:
     limits = []
+    metric = metric_name(configs[0].get("evaluate.best_by", ""))
     for key, template in _LIMITS.items():
-        values = [config[key] for config in configs if config.get(key)]
+        values = [config[key] for config in configs if config.get(key) is not None]
         if not values:
             continue
         amount = " to ".join(f"{value:,.10g}" for value in sorted({min(values), max(values)}))
-        limit = template.format(amount=amount, s="" if amount == "1" else "s")
+        limit = template.format(amount=amount, metric=metric, s="" if amount == "1" else "s")
         limits.append(limit if len(values) == len(configs) else f"in some runs {limit}")
     return limits[0] if len(limits) == 1 else f"{listing(limits, 'or')}, whichever comes first"
 
@@ -118,10 +136,12 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:] if text[:1].isascii() else text
 
 
-def score_text(value: float | None) -> str:
+def score_text(value: float | None, like: float | None = None) -> str:
+    """Write three decimals, or three digits of a very small or large score. A spread is written `like` its mean."""
     if value is None or value != value:
         return "n/a"
-    return f"{value:.3f}" if abs(value) < 1e5 else f"{value:.3g}"
+    size = abs(value if like is None else like)
+    return f"{value:.3g}" if 0 < size < 0.01 or size >= 1e5 else f"{value:.3f}"
 
 
 def value_text(value: Any) -> str:
@@ -129,7 +149,7 @@ def value_text(value: Any) -> str:
     if value is None or value != value:
         return ""
     if not isinstance(value, float):
-        return str(value)
+        return str(without_folders(value))
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 

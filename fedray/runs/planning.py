@@ -17,7 +17,7 @@ _STATUSES = ("accepted", "late", "lost", "unused")
 
 @dataclass(frozen=True)
 class Plan:
-    """This is what a run would do, if no update is rejected and no accuracy target ends it early."""
+    """This is what a run would do, if no update is rejected and no target ends it early."""
 
     experiment: Experiment
     dataset: Dataset
@@ -49,20 +49,13 @@ class Plan:
         return self.experiment.roster.class_counts.dense()
 
     def write_page(self, path: Path) -> Path:
+        from fedray.reports.clients import Clients
         from fedray.reports.run import write_plan
 
         roster = self.experiment.roster
         events = [vars(event) for event in self.events]
-        return write_plan(
-            path,
-            self.totals,
-            events,
-            roster.class_counts.sparse(),
-            roster.classes,
-            roster.client_names,
-            settings=self.experiment.settings,
-            multi_label=self.dataset.multi_label,
-        )
+        clients = Clients(events, roster.class_counts.sparse(), roster.client_names, self.dataset.about(), roster.sizes)
+        return write_plan(path, self.totals, clients, self.experiment.settings)
 
     def show(self) -> None:
         experiment = self.experiment
@@ -94,11 +87,14 @@ class Plan:
         slowest = np.sort(np.argsort(-durations, kind="stable")[:_CLIENTS_SHOWN])
         some_are_left_out = len(slowest) < len(durations)
         console().print(f"\nThe {len(slowest)} slowest of {len(durations):,} clients:" if some_are_left_out else "")
-        rows = []
-        for client, counts in zip(slowest, roster.class_counts.sparse()[slowest].toarray()):
-            facts = [roster.sizes[client], self._main_classes(counts), f"{durations[client]:.2f}", *jobs[client, :3]]
-            rows.append([self._name(client), *map(str, facts)])
-        show_table(["client", self.dataset.noun, "main classes", "job s", *_STATUSES[:3]], rows)
+        columns = {"client": list(map(self._name, slowest)), self.dataset.noun: list(map(str, roster.sizes[slowest]))}
+        if np.count_nonzero(roster.class_counts.totals) > 1:
+            mixes = roster.class_counts.sparse()[slowest].toarray()
+            title = "main deciles" if self.dataset.task == "regression" else "main classes"
+            columns[title] = list(map(self._main_classes, mixes))
+        columns["job s"] = [f"{seconds:.2f}" for seconds in durations[slowest]]
+        columns |= {status: list(map(str, counts)) for status, counts in zip(_STATUSES[:3], jobs[slowest].T)}
+        show_table(list(columns), list(zip(*columns.values())))
 
     def _name(self, client: int) -> str:
         names = self.experiment.roster.client_names

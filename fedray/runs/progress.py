@@ -10,11 +10,14 @@ from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, s
 from fedray.data.dataset import Dataset
 from fedray.federation.experiment import Experiment
 from fedray.reports import verdicts
+from fedray.reports.tables import largest_sites
+from fedray.reports.wording import metric_name, without_folders
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
 
-_TITLES = {"balanced_accuracy": "balanced", "auc": "AUC", "f1": "F1", "auprc": "AUPRC", "rmse": "RMSE", "mae": "MAE"}
+_SHORT_TITLES = {"balanced_accuracy": "balanced"}
+_SITES_SHOWN = 20
 
 
 class Display:
@@ -71,15 +74,18 @@ class Printed(Display):
         result = folder.read("result.json")
         rows = {"validation": (result, "val"), "test": (result, "test")}
         rows[f"test at best round ({result['best_round']})"] = (result, "best_test")
-        for site, scores in folder.read("details.json").get("sites", {}).items():
+        sites = folder.read("details.json").get("sites", {})
+        for site, scores in largest_sites(sites, _SITES_SHOWN).items():
             rows[f"test at {site}"] = (scores, "test")
         console().print()
-        metrics = [key.removeprefix("test_") for key in result if key.startswith("test_")]
+        metrics = settings.task.directions()
         show_table(
-            ["", *(_TITLES.get(metric, metric) for metric in metrics)],
+            ["", *(_SHORT_TITLES.get(metric) or metric_name(metric) for metric in metrics)],
             [[name, *(number(row.get(f"{key}_{metric}")) for metric in metrics)] for name, (row, key) in rows.items()],
         )
         pairs = {}
+        if len(sites) > _SITES_SHOWN:
+            pairs["Sites"] = f"these are the {_SITES_SHOWN} largest, and details.json has all {len(sites):,}"
         if "worst_tenth_accuracy" in result:
             pairs["Worst tenth"] = f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients"
         pairs |= {
@@ -90,12 +96,14 @@ class Printed(Display):
         if result["mlflow_run_id"]:
             pairs["MLflow"] = f"run {result['mlflow_run_id']} in {places.redact(str(settings.tracking.uri))}"
         show_pairs(pairs)
-        for text in verdicts.warnings(result):
+        for text in verdicts.warnings(verdicts.Outcome(result, metrics, settings.evaluate.best_by)):
             warn(text)
 
 
 def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+    if value is None:
+        return "n/a"
+    return f"{value:.3g}" if 0 < abs(value) < 1e-3 or abs(value) >= 1e5 else f"{value:.4f}"
 
 
 def _score(metric: str, value: float | None) -> str:
@@ -114,7 +122,7 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
         "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} {dataset.noun}, {settings.cohort:,} a round",
         "Partition": describe(settings.partition),
         "Model": f"{settings.model.name}{lora}: {layout.trainable:,} trainable parameters{outputs}",
-        "Loss": settings.task.loss or settings.task.kind,
+        "Loss": without_folders(settings.task.loss or settings.task.kind),
         "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
     }

@@ -15,15 +15,19 @@ from pydantic import Field, PositiveInt
 from fedray.base import files, places
 from fedray.base.errors import InputError
 from fedray.base.parts import BadKey, Section
+from fedray.reports.wording import without_folders
 from fedray.runs.placing import placed, saved_settings
 from fedray.settings import loading, trees
 from fedray.settings.schema import Settings
 
 if TYPE_CHECKING:
+    from fedray.data.dataset import Dataset
+    from fedray.reports.criteria import Criteria
     from fedray.runs.driver import OnRound, Role
     from fedray.runs.session import Session
     from fedray.runtime.backend import Backend
     from fedray.storage.folder import RunFolder
+    from fedray.tasks.task import Task
     from fedray.tracking.mirror import Status
 
 T = TypeVar("T")
@@ -101,7 +105,13 @@ def anchored_values(key: str, values: Any, folder: Path) -> tuple[str, Any]:
     if not isinstance(values, list):
         return key, values
     key = trees.expand_shorthand(key) if all(isinstance(value, str) for value in values) else key
-    return key, [trees.anchor(key, value, folder) for value in values]
+    return key, [_anchored(key, value, folder) for value in values]
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {name: trees.anchor(f"{key}.{name}", inner, folder) for name, inner in value.items()}
+    return trees.anchor(key, value, folder)
 
 
 def check_distinct(key: str, values: list[Any]) -> None:
@@ -114,10 +124,24 @@ def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
     return {key for key in keys if key in others or key.partition(".")[0] in others}
 
 
-class Campaign:
-    """A campaign is the runs of one output folder."""
+def _shared_criteria(tasks: list[tuple[str, "Task"]]) -> "Criteria":
+    """Give what some runs can be ranked by, given each one's name and task."""
+    from fedray.reports.criteria import Criteria
 
-    def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings]) -> None:
+    first_name, first = tasks[0]
+    for name, task in tasks:
+        if task.kind != first.kind:
+            raise InputError(
+                f"task: it is {without_folders(first.kind)} for {first_name}, but {without_folders(task.kind)} for "
+                f"{name}. Their scores cannot be compared, so give each task a file of its own."
+            )
+    return Criteria.shared_by([task for _, task in tasks])
+
+
+class Campaign:
+    """A campaign is the runs of one output folder. It checks the examples, and its messages call them by `names`."""
+
+    def __init__(self, file: CampaignFile, session: "Session", examples: list[Settings], names: list[str]) -> None:
         from fedray.federation.experiment import fingerprints, prepare
         from fedray.runs.session import POOL_KEYS
 
@@ -133,9 +157,15 @@ class Campaign:
                     f"runtime: all runs share one pool, so set {', '.join(sorted(POOL_KEYS))} in base only."
                 )
         self.fingerprints = []
-        for settings in sorted(examples, key=lambda settings: settings.data.name):
-            dataset = session.dataset(placed(settings).data, settings.reading)
-            self.fingerprints.append((settings, fingerprints(*prepare(settings, dataset))))
+        tasks = []
+        for name, settings in sorted(zip(names, examples), key=lambda named: named[1].data.name):
+            setup, store = prepare(settings, self.dataset(settings))
+            self.fingerprints.append((settings, fingerprints(setup, store)))
+            tasks.append((name, setup.task))
+        self.criteria = _shared_criteria(tasks)
+
+    def dataset(self, settings: Settings) -> "Dataset":
+        return self.session.dataset(placed(settings).data, settings.reading)
 
     def start_pool(self, most_runs: int) -> None:
         if self.first.tracking.enabled:
@@ -151,7 +181,7 @@ class Campaign:
 
         facts = {}
         for settings in examples:
-            setup, store = prepare(settings, self.session.dataset(placed(settings).data, settings.reading))
+            setup, store = prepare(settings, self.dataset(settings))
             key = repr((settings.model, settings.lora, settings.data, settings.task, settings.local.transform))
             if key not in facts:
                 facts[key] = self.backends[0].inspect(setup, store, Inspect()).facts

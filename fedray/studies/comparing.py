@@ -60,7 +60,8 @@ def compare(
     if shortage := too_few_seeds(len(file.methods), len(file.all_seeds)):
         warn(shortage)
     with shared_session() as session:
-        campaign = Campaign(file, session, [run.settings for run in planned])
+        campaign = Campaign(file, session, [run.settings for run in planned], [run.name for run in planned])
+        file = file.fitted(campaign.criteria)
         identity = _identity(file, campaign)
         campaign.check_identity(identity)
         todo = [run for run in planned if run.status is None]
@@ -80,7 +81,7 @@ def compare(
                 console().print(f"{len(planned)} runs, {len(todo)} of them still to do, into {campaign.output}")
             errors = _run_all(campaign, todo, len(planned), file.metric, quiet) if todo else {}
             session.mirror.flush()
-            findings = conclude(file, planned, errors)
+            findings = conclude(file, campaign.criteria, planned, errors)
             description += answer(findings)
     if not quiet:
         _show(findings)

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import xxhash
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from fedray.base import files
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Share
+from fedray.reports.criteria import WORST_TENTH, Criteria
+from fedray.reports.wording import without_folders
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, check_distinct, overlap
@@ -26,14 +28,6 @@ if TYPE_CHECKING:
 
 SEARCHED_MARK = "# Searched: "
 """In a study's `best.yaml`, the searched keys follow this."""
-SCORES = [
-    *(
-        f"{split}_{name}"
-        for split in ("test", "val", "best_test")
-        for name in ("accuracy", "balanced_accuracy", "auc", "loss")
-    ),
-    "worst_tenth_accuracy",
-]
 
 
 class ComparisonFile(CampaignFile):
@@ -41,26 +35,24 @@ class ComparisonFile(CampaignFile):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field({}, description="Keys, and the values to cross.")
     seeds: list[int] = Field([], description="Default: the base's seed alone.")
     baseline: str | None = Field(None, description="The method that others are tested against. Default: the first.")
-    metric: str = Field("test_accuracy", description="The main one in tables, plots and costs to the target.")
-    target: PositiveFloat | None = Field(
+    metric: str = Field(
+        "", description="It leads tables, plots and costs to the target. Default: the task's first, on test."
+    )
+    target: FiniteFloat | None = Field(
         None, description="A value of `metric` on validation. Default: within 5% of the baseline's final mean."
     )
     target_accuracy: Share | None = Field(None, description="Instead, a validation accuracy, whatever `metric` is.")
 
     @model_validator(mode="after")
     def _names_what_exists(self) -> Self:
-        if self.metric not in SCORES:
-            raise BadKey("metric", f"unknown metric {self.metric!r}. {suggest(self.metric, SCORES)}")
         if self.baseline is not None and self.baseline not in self.methods:
             raise BadKey("baseline", f"there is no method {self.baseline!r}. {suggest(self.baseline, self.methods)}")
         return self
 
     @model_validator(mode="after")
     def _has_one_target(self) -> Self:
-        if self.target and self.target_accuracy:
+        if self.target is not None and self.target_accuracy:
             raise BadKey("target", "target_accuracy is set too. Keep one.")
-        if self.target and self.target > 1 and self.target_metric != "val_loss":
-            raise BadKey("target", f"{self.target_metric} is at most 1. Write a percentage such as 90 as 0.9.")
         return self
 
     @model_validator(mode="after")
@@ -78,6 +70,22 @@ class ComparisonFile(CampaignFile):
             raise BadKey(f"grid.{min(clash)}", "it would be ignored. Use seeds and output at the top of the file.")
         return self
 
+    def fitted(self, criteria: Criteria) -> Self:
+        """Settle the metric, and check it and the target, once the data has shown what the task is."""
+        file = self.model_copy(update={"metric": self.metric or f"test_{criteria.main}"})
+        scores = criteria.scores
+        if file.metric not in scores:
+            raise InputError(f"metric: {file.metric!r} is not measured in every run. {suggest(file.metric, scores)}")
+        if file.target_metric not in scores:
+            raise InputError("target_accuracy: this task has no accuracy. Use target, which is a value of metric.")
+        _, low, high = scores[file.target_metric]
+        if file.target is not None and file.target > high:
+            advice = "Write a percentage such as 90 as 0.9." if high == 1 else "Lower it."
+            raise InputError(f"target: {file.target_metric} is at most {high:g}. {advice}")
+        if file.target is not None and file.target < low:
+            raise InputError(f"target: {file.target_metric} is at least {low:g}. Raise it.")
+        return file
+
     @property
     def varied(self) -> list[str]:
         return [*self.grid, *super().varied]
@@ -85,9 +93,9 @@ class ComparisonFile(CampaignFile):
     @property
     def curve_metric(self) -> str:
         """This is the main metric as it is measured on validation. The worst tenth is not, so accuracy stands in."""
-        if self.metric == "worst_tenth_accuracy":
+        if self.metric == WORST_TENTH:
             return "val_accuracy"
-        return self.metric.removeprefix("best_").replace("test_", "val_")
+        return re.sub("^(best_)?test_", "val_", self.metric)
 
     @property
     def target_metric(self) -> str:
@@ -123,9 +131,14 @@ class ComparisonFile(CampaignFile):
         return planned
 
 
+def _last_names(value: Any) -> str:
+    """Write a value of the grid in a way that stays the same when the project is moved."""
+    return Path(value).name if isinstance(value, str) else str(without_folders(value))
+
+
 def _folder_name(method: str, cell: dict[str, Any]) -> str:
     """The name ends in a hash, which keeps apart names that read alike once their punctuation is gone."""
-    labels = {key: Path(value).name if isinstance(value, str) else str(value) for key, value in cell.items()}
+    labels = {key: _last_names(value) for key, value in cell.items()}
     readable = re.sub(r"[^\w.]+", "-", " ".join([method, *labels.values()]), flags=re.ASCII).strip("-.")
     digest = xxhash.xxh32_hexdigest(json.dumps([method, sorted(labels.items())]).encode())
     return f"{readable[:80]}-{digest[:6]}"
@@ -143,7 +156,8 @@ def _method_settings(own: Any, folder: Path) -> Any:
     if found is None:
         raise InputError(f"from: {path} is not a study's best.yaml, which lists its searched keys in a comment.")
     keys = [key.strip() for key in found[1].split(",")]
-    keys += [f"{key.partition('.')[0]}.kind" for key in keys]
+    # All methods share their task, and naming its kind again would drop the base's own metrics.
+    keys += [f"{key.partition('.')[0]}.kind" for key in keys if not key.startswith("task.")]
     best = trees.flatten(yaml_files.read(path))
     return trees.merge(trees.normalise({key: best[key] for key in keys if key in best}, path.parent), rest)
 
@@ -160,7 +174,7 @@ class PlannedRun:
 
     @property
     def name(self) -> str:
-        cell = [f"{key.rpartition('.')[2]}={Path(str(value)).name}" for key, value in self.cell.items()]
+        cell = [f"{key.rpartition('.')[2]}={_last_names(value)}" for key, value in self.cell.items()]
         return ", ".join([self.method, *cell, f"seed {self.settings.seed}"])
 
     @property

@@ -9,38 +9,42 @@ import pandas as pd
 
 from fedray.base import files
 from fedray.reports.comparison import write_comparison
+from fedray.reports.criteria import COST, COSTS, Criteria, Criterion
 from fedray.reports.findings import Findings, cells
-from fedray.reports.statistics import is_minimised, summarise
+from fedray.reports.statistics import summarise
 from fedray.reports.tables import as_csv
-from fedray.reports.wording import conditions
+from fedray.reports.wording import conditions, without_folders
 from fedray.settings import trees, yaml_files
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
-from fedray.studies.comparison_file import SCORES, ComparisonFile, PlannedRun
+from fedray.studies.comparison_file import ComparisonFile, PlannedRun
 from fedray.studies.headlines import write_headlines
 
 COSTS_TO_TARGET = ["rounds_to_target", "sim_seconds_to_target", "bytes_to_target"]
-METRICS = [*SCORES, "rounds", "sim_seconds", "bytes_up", "bytes_down", *COSTS_TO_TARGET]
 _DEFAULT_TARGET_MARGIN = 0.05
 
 
-def conclude(file: ComparisonFile, planned: Sequence[PlannedRun], errors: Mapping[Path, str]) -> Findings:
+def conclude(
+    file: ComparisonFile, criteria: Criteria, planned: Sequence[PlannedRun], errors: Mapping[Path, str]
+) -> Findings:
     """Write every table, figure and page. `errors` has the failures that are not recorded in their folders."""
     output = Path(file.output)
     grid = list(file.grid)
     baseline = file.baseline or next(iter(file.methods))
+    metrics = criteria.scores | dict.fromkeys([*COSTS, *COSTS_TO_TARGET], COST)
+    criterion = metrics[file.target_metric]
     runs = pd.DataFrame([_row(run, output, errors) for run in planned])
-    columns = ["method", "seed", *grid, "status", *METRICS, "target", *runs.columns, "error"]
+    columns = ["method", "seed", *grid, "status", *metrics, "target", *runs.columns, "error"]
     runs = runs.reindex(columns=list(dict.fromkeys(columns)))
 
     summaries = []
     for cell, found in cells(runs, grid):
-        target = _target(file, found[found["method"] == baseline])
+        target = _target(file, criterion, found[found["method"] == baseline])
         runs.loc[found.index, "target"] = target
         for index, folder in found.loc[found["status"] == "finished", "folder"].items():
-            if costs := costs_to_target(RunFolder(output / folder).history(), file.target_metric, target):
+            if costs := costs_to_target(RunFolder(output / folder).history(), file.target_metric, criterion, target):
                 runs.loc[index, COSTS_TO_TARGET] = costs
-        summaries.append(summarise(runs.loc[found.index], METRICS, baseline).assign(**cell))
+        summaries.append(summarise(runs.loc[found.index], metrics, baseline).assign(**cell))
     summary = pd.concat(summaries, ignore_index=True)
     summary = summary[list(dict.fromkeys(["method", *grid, *summary.columns]))]
 
@@ -50,6 +54,7 @@ def conclude(file: ComparisonFile, planned: Sequence[PlannedRun], errors: Mappin
         summary=summary,
         grid=grid,
         baseline=baseline,
+        criteria=criteria,
         metric=file.metric,
         curve_metric=file.curve_metric,
         target_metric=file.target_metric,
@@ -62,20 +67,22 @@ def conclude(file: ComparisonFile, planned: Sequence[PlannedRun], errors: Mappin
     return findings
 
 
-def costs_to_target(history: Sequence[Record], metric: str, target: float) -> list[float] | None:
+def costs_to_target(history: Sequence[Record], metric: str, criterion: Criterion, target: float) -> list[float] | None:
     """Return the rounds, simulated seconds and bytes both ways that a run had spent when it first met the target."""
     for record in history:
         value = record.get(metric)
-        if value is not None and (value <= target if is_minimised(metric) else value >= target):
+        if value is not None and criterion.meets(value, target):
             return [record["round"], record["sim_seconds"], record["bytes_up"] + record["bytes_down"]]
     return None
 
 
-def _target(file: ComparisonFile, baseline_runs: pd.DataFrame) -> float:
-    if given := file.target or file.target_accuracy:
+def _target(file: ComparisonFile, criterion: Criterion, baseline_runs: pd.DataFrame) -> float:
+    """The default lies a little on the worse side of the baseline's mean, which may be below 0."""
+    if (given := file.target_accuracy or file.target) is not None:
         return given
-    margin = _DEFAULT_TARGET_MARGIN if is_minimised(file.target_metric) else -_DEFAULT_TARGET_MARGIN
-    return (1 + margin) * baseline_runs[file.target_metric].astype(float).mean()
+    mean = baseline_runs[file.target_metric].astype(float).mean()
+    margin = _DEFAULT_TARGET_MARGIN * abs(mean)
+    return mean + margin if criterion.lower_is_better else mean - margin
 
 
 def _row(run: PlannedRun, output: Path, errors: Mapping[Path, str]) -> dict[str, Any]:
@@ -89,9 +96,8 @@ def _row(run: PlannedRun, output: Path, errors: Mapping[Path, str]) -> dict[str,
 
 def _label(value: Any) -> Any:
     """Turn a value of the grid into something that a table's cell can hold."""
-    if isinstance(value, str):
-        return Path(value).name if Path(value).is_absolute() else value
-    return value if isinstance(value, int | float) else json.dumps(value)
+    value = without_folders(value)
+    return value if isinstance(value, str | int | float) else json.dumps(value)
 
 
 def _config(run: PlannedRun) -> dict[str, Any]:

@@ -18,13 +18,14 @@ from sqlalchemy.exc import DBAPIError
 
 from fedray.base.errors import InputError, RunError, TrainingFailed, system_error
 from fedray.base.terminal import console, progress_bar
+from fedray.federation.fitting import fitted
 from fedray.reports.wording import value_text
 from fedray.runs.driver import Role
 from fedray.storage.folder import RunFolder
 from fedray.studies import sampling
 from fedray.studies.campaign import Campaign
 from fedray.studies.pruning import Watcher, median_pruner
-from fedray.studies.space import MAXIMISED, StudyFile
+from fedray.studies.space import StudyFile
 from fedray.tracking.mirror import Status
 
 if TYPE_CHECKING:
@@ -68,10 +69,11 @@ class Search:
         self.campaign = campaign
         self.quiet = quiet
         self.lock = threading.Condition()
+        criteria = campaign.criteria.objectives
         self.study = optuna.create_study(
             storage=URL.create("sqlite", database=str(campaign.output / _DATABASE)).render_as_string(),
             study_name=STUDY_NAME,
-            directions=["maximize" if name in MAXIMISED else "minimize" for name in file.objectives],
+            directions=["minimize" if criteria[name].lower_is_better else "maximize" for name in file.objectives],
             pruner=median_pruner(),
             load_if_exists=True,
         )
@@ -145,7 +147,9 @@ class Search:
         for seed in self.file.all_seeds:
             result = self._run_seed(trial, drawn, seed, backend)
             if undefined := [name for name in self.file.objectives if result[name] is None]:
-                raise TrainingFailed(f"{undefined[0]} is undefined: the selection half has only one class.")
+                raise TrainingFailed(
+                    f"{undefined[0]} is undefined on the selection half, which may have only one class."
+                )
             results.append(result)
         return [fmean(result[name] for result in results) for name in self.file.objectives]
 
@@ -157,7 +161,8 @@ class Search:
         if not self.file.prunes or seed != self.file.all_seeds[0]:
             return self.campaign.run(settings, role, backend).read("result.json")
 
-        watcher = Watcher(trial, self.file.objectives[0], settings, self.lock)
+        with_task = fitted(settings, self.campaign.dataset(settings))  # Only the task knows which way a target lies.
+        watcher = Watcher(trial, self.file.objectives[0], with_task, self.lock)
         for record in folder.history():  # A kill may have come between a round and its report.
             watcher(record)
         if watcher.pruned_round is None or not folder.result.exists():

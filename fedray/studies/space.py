@@ -12,12 +12,11 @@ from pydantic import Field, PositiveInt, model_validator
 
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Section
+from fedray.reports.criteria import WORST_TENTH, Criteria
 from fedray.settings import trees
 from fedray.settings.schema import Settings, choices, sections
 from fedray.studies.campaign import CampaignFile, anchored_values, check_distinct
 
-MAXIMISED = ("val_accuracy", "val_balanced_accuracy", "val_auc")
-MINIMISED = ("val_loss", "bytes_up", "bytes_down", "sim_seconds", "rounds")
 RANDOM_TRIALS = 10
 """TPE draws this many trials at random before it learns from their results."""
 _MOST_AT_ONCE = 16
@@ -65,7 +64,9 @@ class StudyFile(CampaignFile):
     space: dict[str, Range] = Field(
         min_length=1, description="Keys, each with `low`, `high`, `log`, `step` or `choices`."
     )
-    objectives: list[str] = Field(["val_accuracy"], min_length=1, description="Several give a Pareto front.")
+    objectives: list[str] = Field(
+        [], min_length=1, description="Default: the task's first metric, on validation. Several give a Pareto front."
+    )
     trials: PositiveInt = Field(30, description="In all, pruned and failed ones included.")
     seeds: list[int] = Field([], description="Each trial averages these. Default: the base's seed alone.")
     pruning: bool = Field(True, description="End trials that trail the median. Needs one `val_` objective.")
@@ -77,17 +78,23 @@ class StudyFile(CampaignFile):
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
         for name in self.objectives:
-            if "test" in name or name == "worst_tenth_accuracy":
+            if name.startswith(("test_", "best_test_")) or name == WORST_TENTH:
                 raise BadKey(
-                    "objectives", f"{name} is measured on the test split, which must not select. Use val_accuracy."
+                    "objectives", f"{name} is measured on the test split, which must not select. Use a val_ one."
                 )
-            if name not in MAXIMISED + MINIMISED:
-                raise BadKey("objectives", f"unknown objective {name}. {suggest(name, MAXIMISED + MINIMISED)}")
         check_distinct("objectives", self.objectives)
         check_distinct("seeds", self.seeds)
         if fixed := [key for key in self.space if key.partition(".")[0] in ("seed", "output", "tracking")]:
             raise BadKey(f"space.{fixed[0]}", "this key cannot be searched. Remove it; seeds averages over several.")
         return self
+
+    def fitted(self, criteria: Criteria) -> Self:
+        """Settle the objectives and check them, once the data has shown what the task is."""
+        known = criteria.objectives
+        for name in self.objectives:
+            if name not in known:
+                raise InputError(f"objectives: {name} is not measured in every trial. {suggest(name, known)}")
+        return self.model_copy(update={"objectives": self.objectives or [f"val_{criteria.main}"]})
 
     @property
     def varied(self) -> list[str]:

@@ -12,13 +12,13 @@ from fedray.base import files
 from fedray.base.errors import InputError, RunError
 from fedray.base.terminal import console, show_pairs, warn
 from fedray.reports import verdicts
-from fedray.reports.wording import conditions, counted
+from fedray.reports.wording import conditions, counted, without_folders
 from fedray.runs.results import Run
 from fedray.settings import loading, trees, yaml_files
 from fedray.studies.campaign import Campaign
 from fedray.studies.comparison_file import SEARCHED_MARK
 from fedray.studies.headlines import write_headlines
-from fedray.studies.space import MAXIMISED, StudyFile
+from fedray.studies.space import StudyFile
 
 if TYPE_CHECKING:
     import optuna
@@ -51,7 +51,9 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
     Calling it again, perhaps with more `trials`, finishes what is missing.
     """
     file = StudyFile.load(study, overrides)
-    corners = [file.settings("", corner, {"seed": seed}) for corner in file.corners() for seed in file.all_seeds]
+    draws = [(corner, seed) for corner in file.corners() for seed in file.all_seeds]
+    corners = [file.settings("", corner, {"seed": seed}) for corner, seed in draws]
+    names = [f"a trial with {without_folders(corner)}" for corner, _ in draws]
     if any(settings.evaluate.test for settings in corners):
         raise InputError("base.evaluate.test: only a study's winner is measured on the test split. Remove the key.")
     from fedray.reports.study import answer
@@ -60,7 +62,8 @@ def tune(study: loading.SettingsSource, overrides: Mapping[str, Any] | None = No
     from fedray.studies.search import Search, naming_database_errors, quiet_optuna
 
     with shared_session() as session, quiet_optuna():
-        campaign = Campaign(file.model_copy(update={"parallel": file.trials_at_once}), session, corners)
+        campaign = Campaign(file.model_copy(update={"parallel": file.trials_at_once}), session, corners, names)
+        file = file.fitted(campaign.criteria)
         space = {key: spec.model_dump(exclude_defaults=True) for key, spec in file.space.items()}
         _, fingerprints = campaign.fingerprints[0]
         identity = {
@@ -96,13 +99,13 @@ def _conclude(search: Search) -> StudyFindings:
     files.write(output / "trials.csv", as_csv(table))
     if not front:
         raise RunError(f"No trial finished. The last said: {table['error'].iloc[-1]}")
-    sign = -1 if search.file.objectives[0] in MAXIMISED else 1
+    sign = 1 if search.campaign.criteria.objectives[search.file.objectives[0]].lower_is_better else -1
     best = min(front, key=lambda trial: (sign * trial.values[0], trial.number))
 
     path = _test_winner(search, best)
     _write_best_settings(search, best, path)
     search.campaign.session.mirror.flush()
-    findings = StudyFindings(search.study, table, best, Run(path), _conditions(search))
+    findings = StudyFindings(search.study, table, best, _outcome(search, path), _conditions(search))
     write_headlines(output, _headlines(findings))
     write_study(output, findings)
     return findings
@@ -155,6 +158,12 @@ def _write_best_settings(search: Search, best: optuna.trial.FrozenTrial, winner:
     files.write(search.campaign.output / "best.yaml", header + yaml_files.dumps(config))
 
 
+def _outcome(search: Search, winner: Path) -> verdicts.Outcome:
+    criteria = search.campaign.criteria
+    metrics = [name.removeprefix("val_") for name in search.file.objectives if name.startswith("val_")]
+    return verdicts.Outcome(Run(winner), criteria.directions, chosen=metrics[0] if metrics else criteria.main)
+
+
 def _conditions(search: Search) -> str:
     """Describe the trials by their own `config.yaml`, since the data or the budget may be among the searched keys."""
     seeds = search.file.all_seeds
@@ -166,7 +175,7 @@ def _conditions(search: Search) -> str:
 def _headlines(findings: StudyFindings) -> list[tuple[str, float | None]]:
     numbers: list[tuple[str, float | None]] = [("winner_trial", findings.winner.number)]
     numbers += zip(findings.objectives, findings.winner.values)
-    numbers += [(name, value) for name, value in findings.result.items() if name.startswith("test_")]
+    numbers += [(name, value) for name, value in findings.outcome.result.items() if name.startswith("test_")]
     numbers += [(f"trials_{state.name.lower()}", len(trials)) for state, trials in findings.trials.items()]
     return numbers
 
@@ -176,6 +185,6 @@ def _show(findings: StudyFindings, output: Path) -> None:
 
     for text in answer(findings):
         console().print(text)
-    for text in verdicts.warnings(findings.result):
+    for text in verdicts.warnings(findings.outcome):
         warn(text)
     show_pairs({"settings": str(output / "best.yaml"), "report": str(output / "report.html")})

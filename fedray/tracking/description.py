@@ -25,7 +25,10 @@ def _outcome(entry: Entry, result: Mapping[str, Any] | None) -> str:
         return ""
     if entry.status == "PRUNED":
         return f"It was pruned after round {result['rounds']}, since it was behind the other trials."
-    for split, key in (("test", "test_accuracy"), ("validation", "val_accuracy")):
-        if result.get(key) is not None:
-            return f"Its {split} accuracy is {result[key]:.1%} after round {result['rounds']}."
+    for split, prefix in (("test", "test_"), ("validation", "val_")):
+        main = next((key for key in result if key.startswith(prefix)), "")  # A result lists the main metric first.
+        if result.get(main) is not None:
+            metric = main.removeprefix(prefix)
+            score = format(result[main], ".1%" if metric == "accuracy" else ".4g")
+            return f"Its {split} {metric} is {score} after round {result['rounds']}."
     return f"It ended after round {result['rounds']}."

@@ -9,6 +9,7 @@ from fedray.settings.schema import Settings
 from fedray.settings.sections import Tracking
 from fedray.storage import manifest
 from fedray.storage.folder import RunFolder
+from fedray.tasks.task import Task
 from fedray.tracking.link import Link
 from fedray.tracking.mirror import Entry, Status
 
@@ -29,7 +30,7 @@ def run_entry(
         experiment=tracking.experiment,
         name=name or output.name,
         params={**flat, **(params or {})},
-        summary=_summary(flat),
+        summary=_summary(flat, settings.task),
         parent=str(parent) if parent else None,
         error=RunFolder(output).why_it_failed(),
         log_model=parent is None if tracking.model is None else tracking.model,
@@ -58,11 +59,13 @@ def is_settled(folder: Path, status: Status) -> bool:
     return link.status == status and link.complete
 
 
-def _summary(flat: Mapping[str, Any]) -> str:
+def _summary(flat: Mapping[str, Any], task: Task) -> str:
     """Name the method, the model and the data, and then every setting that is not at its default."""
     defaults = trees.flatten(Settings().model_dump())
+    chosen = task.model_dump(exclude_defaults=True)
+    defaults |= {f"task.{key}": flat.get(f"task.{key}") for key in type(task).model_fields if key not in chosen}
     changed = [
-        f"{key.removesuffix('.kind')}={_short(value)}"
+        f"{key.removesuffix('.kind')}={_in_words(value)}"
         for key, value in flat.items()
         if value != defaults.get(key) and not key.startswith(_NOT_IN_SUMMARY)
     ]

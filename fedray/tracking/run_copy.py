@@ -16,6 +16,7 @@ from fedray.storage.folder import RunFolder
 from fedray.tracking import description
 from fedray.tracking.link import Link, locked
 from fedray.tracking.mirror import Entry
+from fedray.tracking.names import safely_named
 from fedray.tracking.store import Store
 
 _DESCRIPTION = "mlflow.note.content"
@@ -198,7 +199,8 @@ class _RunCopy:
 
 
 def _metrics(values: Mapping[str, Any], timestamp: int, step: int) -> list[Metric]:
-    return [Metric(key, value, timestamp, step) for key, value in values.items() if type(value) in (int, float)]
+    named = safely_named(values.items())
+    return [Metric(key, value, timestamp, step) for key, value in named.items() if type(value) in (int, float)]
 
 
 def _last_round_time(folder: RunFolder) -> float:

@@ -16,17 +16,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, LoggedModelStatus, Metric
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from fedray.storage.folder import RunFolder
-from fedray.tracking import link
+from fedray.tracking import link, schemas
 from fedray.tracking.mirror import Entry
 from fedray.tracking.store import Store
 
 _RUN_FILES = ("config.yaml", "result.json", "details.json", "report.html")
+"""`splits.csv` and `predictions.csv` have a line for each patient's row, so they are never sent."""
 _CAMPAIGN_FILES = ("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex")
 _MODEL_FILES = ("config.yaml", "model.json", "model.safetensors")
 _MODEL = "model"
@@ -92,7 +92,7 @@ class RunUploads:
         self._artifacts().log_artifact(str(self.folder.path / name))
 
     def _send_dataset(self) -> None:
-        """Name the data, with a digest that is the same for runs on the same images and splits. No image is sent."""
+        """Name the data, with a digest that is the same for runs on the same examples and splits. None is sent."""
         source = str(self.entry.params["data.name"])
         fingerprint = self.folder.read("checkpoint/run.json")["fingerprints"]["data"]
         dataset = Dataset(
@@ -100,7 +100,7 @@ class RunUploads:
             digest=xxhash.xxh32_hexdigest(fingerprint.encode()),
             source_type="local",
             source=json.dumps({"uri": source}),
-            profile=json.dumps(self._about_data()),
+            profile=json.dumps(schemas.profile(self.folder.about())),
         )
         self.client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "train")])])
 
@@ -159,36 +159,18 @@ class RunUploads:
                 loader_module="fedray.prediction",
                 data_path=str(data),
                 mlflow_model=mlflow.models.Model(run_id=self.run_id, model_id=model_id),
-                signature=_signature(self.folder.read("model.json")),
-                metadata=self._about_data(),
+                signature=schemas.signature(self.folder.about(), str(self.entry.params["task.kind"])),
+                metadata=schemas.profile(self.folder.about()),
                 # fedray is not listed as a requirement: that name on the package index is someone else's.
                 pip_requirements=["torch"],
             )
             yield Path(scratch, _MODEL)
-
-    def _about_data(self) -> dict[str, Any]:
-        about = self.folder.read("model.json")
-        return {key: about[key] for key in ("classes", "multi_label", "image_shape", "dtype")}
 
 
 def remove_scratch() -> None:
     """Remove the copy of a model that this process was still uploading when it had to end."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _signature(about: dict[str, Any]) -> Any:
-    """State the images that the model was trained on, and the probabilities that it returns."""
-    from mlflow.models import ModelSignature
-    from mlflow.types import Schema, TensorSpec
-
-    images = TensorSpec(np.dtype(about["dtype"]), (-1, *about["image_shape"]), "images")
-    probabilities = TensorSpec(np.dtype(np.float64), (-1, len(about["classes"])), "probabilities")
-    signature = ModelSignature(Schema([images]), Schema([probabilities]))
-    # MLflow would refuse images of any other size or type, which the model converts. This mark is how MLflow is told
-    # that a model checks its own input.
-    signature._is_signature_from_type_hint = True
-    return signature
 
 
 def _digest(path: Path) -> str:

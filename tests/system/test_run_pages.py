@@ -35,7 +35,7 @@ def test_sites_and_korean_classes_are_named_in_every_figure():
     assert {*classes, *recalls} <= set(figures["Test results by class and client"])
     diagonal = [str(row[place]) for place, row in enumerate(details["confusion"])]
     assert {*classes, *diagonal, "false positive rate"} <= set(figures["Test confusion matrix and ROC curves"])
-    assert {"loss", "AUC"} <= set(figures["Loss and AUC"])
+    assert {"loss", "AUC", "F1"} <= set(figures["Loss, balanced accuracy, AUC, F1 and AUPRC"])
     for heading in (
         "Test results by class and client",
         "Who holds what",

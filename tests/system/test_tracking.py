@@ -28,6 +28,7 @@ from helpers import (
     train,
     wait_for,
 )
+from task_files import notes, short_run, stays
 
 import fedray
 from fedray.runs.session import shared_session
@@ -197,6 +198,38 @@ def test_a_model_has_its_runs_name_and_scores_and_a_signature_that_refuses_nothi
         assert (given.shape, given.type, returned.shape) == ((-1, 8, 8, 1), np.uint8, (-1, 10))
         for other in (images, images[0], list(images), images.astype(np.float32), blobs(2, (20, 20, 3))[0]):
             np.testing.assert_allclose(model.predict(other), run.predict(other).iloc[:, 2:])
+
+
+def त्रुटि(labels, predictions):
+    """This name has vowel signs, which Python takes and MLflow does not."""
+    return np.abs(labels - predictions).max()
+
+
+def test_a_table_model_predicts_on_a_frame_and_no_row_is_uploaded(local):
+    run = train({**TRACKED, **short_run("regression"), "task.metrics": [त्रुटि]})
+    run_id = run["mlflow_run_id"]
+    logged = local.get_run(run_id)
+    description = logged.data.tags["mlflow.note.content"]
+    assert description.endswith(f"Its test rmse is {run['test_rmse']:.4g} after round 2.")
+    assert "task.loss" not in description
+    assert logged.data.metrics["test_त_र_ट"] == run["test_त्रुटि"] and steps(local, run_id, "val_त_र_ट") == [1, 2]
+    profile = json.loads(logged.inputs.dataset_inputs[0].dataset.profile)
+    assert profile == {"task": "regression", "inputs": "table", "columns": ["age", "dose", "ward"]}
+    assert (run.folder / "predictions.csv").exists() and not list(Path("runs/mlflow-artifacts").rglob("*.csv"))
+
+    model = load_model(local, f"runs:/{run_id}/model")
+    columns = [(column.name, column.type.name) for column in model.metadata.signature.inputs]
+    assert columns == [("age", "double"), ("dose", "double"), ("ward", "string")]
+    frame = stays(5)[["ward", "dose", "age"]]
+    np.testing.assert_allclose(model.predict(frame), run.predict(frame)["prediction"])
+
+
+def test_a_text_model_predicts_on_a_list_of_texts(local):
+    run = train({"tracking.enabled": True, **short_run("text"), "rounds": 1})
+    model = load_model(local, f"runs:/{run['mlflow_run_id']}/model")
+    texts = notes(4)["text"].tolist()
+    assert model.metadata.signature.inputs.input_names() == ["text"]
+    np.testing.assert_allclose(model.predict(texts), run.predict(texts)[model.metadata.metadata["classes"]])
 
 
 @pytest.mark.parametrize("earlier_name", [None, "model"])

@@ -6,13 +6,16 @@ import pytest
 
 from fedray.reports import comparison, comparison_tables, tables
 from fedray.reports.comparison_figures import mean_curve
+from fedray.reports.criteria import Criteria
 from fedray.reports.findings import Findings, cells
 from fedray.reports.statistics import summarise
+from fedray.tasks.classification import Classification
+from fedray.tasks.regression import Regression
 
 SPREAD = np.array([-0.01, 0.01] * 3)
 
 
-def findings(scores, grid=(), metric="test_accuracy"):
+def findings(scores, grid=(), metric="test_accuracy", task=Classification):
     """`scores` maps a method and the grid's values to a score for each seed, which is NaN if that run failed."""
     rows = [
         {"method": method, **dict(zip(grid, values)), "seed": seed, metric: score}
@@ -21,8 +24,10 @@ def findings(scores, grid=(), metric="test_accuracy"):
     ]
     runs = pd.DataFrame(rows).assign(status=lambda runs: np.where(runs[metric].isna(), "failed", "finished"))
     baseline = runs["method"][0]
-    summary = pd.concat([summarise(found, [metric], baseline).assign(**cell) for cell, found in cells(runs, grid)])
-    return Findings(Path(), runs, summary, list(grid), baseline, metric, "", "", "")
+    criteria = Criteria.shared_by([task()])
+    ranked = {metric: criteria.scores[metric]}
+    summary = pd.concat([summarise(found, ranked, baseline).assign(**cell) for cell, found in cells(runs, grid)])
+    return Findings(Path(), runs, summary, list(grid), baseline, criteria, metric, "", "", "")
 
 
 def latex(found):
@@ -93,6 +98,15 @@ def test_a_large_grid_is_set_in_blocks_that_fit_a_page_and_the_lowest_loss_is_be
 )
 def test_the_answer_says_who_wins_and_whether_that_is_significant(scores, wanted):
     assert comparison.answer(findings({(method,): own for method, own in scores.items()})) == [wanted]
+
+
+def test_the_lowest_error_wins_and_a_small_one_keeps_its_digits():
+    scores = {("A",): (0.7 + SPREAD) / 1000, ("B",): (0.6 + SPREAD) / 1000}
+    found = findings(scores, metric="test_rmse", task=Regression)
+    assert comparison.answer(found) == [
+        "B has the best test RMSE: 0.0006, against 0.0007 for A. The difference is significant (p = 0.031)."
+    ]
+    assert comparison_tables.main_scores(found)["test RMSE"] == ["0.0007 ± 1.1e-05", "0.0006 ± 1.1e-05"]
 
 
 def test_a_short_seed_does_not_cut_its_methods_curve():

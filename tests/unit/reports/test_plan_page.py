@@ -5,10 +5,15 @@ import numpy as np
 from page_text import answer_of, figure_texts, table_of
 from scipy.sparse import csr_array
 
+from fedray.reports.clients import Clients
 from fedray.reports.run import write_plan
 from fedray.settings import loading
 
 TOTALS = {"round": 2, "sim_seconds": 4.0, "bytes_up": 2_000_000, "bytes_down": 3_000_000}
+
+
+def images_of(classes):
+    return {"task": "classification", "noun": "images", "classes": classes, "multi_label": False}
 
 
 def job(client, seconds, status="accepted", round_number=1):
@@ -29,7 +34,7 @@ def test_a_plan_names_the_sites_that_are_always_dropped_slow_or_never_picked():
     counts = csr_array([[10, 0], [5, 25], [20, 20], [0, 20]])
     names = ["Lyon", "서울대병원", "<b>Oslo</b>", "Bell\x07"]
     settings = loading.load({"data": "bloodmnist", "rounds": 2})
-    page = write_plan(Path("plan.html"), TOTALS, events, counts, ["정상", "폐렴"], names, settings=settings)
+    page = write_plan(Path("plan.html"), TOTALS, Clients(events, counts, names, images_of(["정상", "폐렴"])), settings)
     assert answer_of(page) == (
         "This run would take 2 rounds and 4.0 simulated seconds, and its clients would upload 2.0 MB. "
         "Always dropped, and so never heard: 서울대병원. That is 1 of 4 clients, with 30% of the training images. "
@@ -50,7 +55,7 @@ def test_very_many_clients_are_named_and_their_counts_stay_sparse():
     counts = csr_array((np.full(len(clients), 3), (clients, clients % 1000)))
     events = [job(7, 1), job(28_765, 9, "late")]
     tracemalloc.start()
-    page = write_plan(Path("plan.html"), TOTALS, events, counts, list(map(str, range(1000))), None)
+    page = write_plan(Path("plan.html"), TOTALS, Clients(events, counts, None, images_of(list(map(str, range(1000))))))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 120e6  # The dense counts alone would take 240 MB.

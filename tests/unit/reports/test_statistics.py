@@ -6,7 +6,17 @@ import pandas as pd
 import pytest
 from scipy.stats import rankdata
 
+from fedray.reports.criteria import COST, Criteria
 from fedray.reports.statistics import holm, interval, seeds_needed, summarise, wilcoxon
+from fedray.tasks.classification import Classification
+from fedray.tasks.language import Language
+from fedray.tasks.regression import Regression
+
+CRITERIA = {
+    key: criterion
+    for task in (Regression(), Language(), Classification())
+    for key, criterion in Criteria.shared_by([task]).scores.items()
+} | {"bytes_to_target": COST}
 
 
 def p_by_enumeration(differences):
@@ -45,13 +55,19 @@ def test_only_seeds_that_both_have_are_paired():
         ("test_accuracy", [0.1, 0.9], (0, 1)),
         ("best_test_auc", [0.98, 1.0], (0.99 - 0.127062, 1)),
         ("test_loss", [1.0, 3.0], (0, 2 + 12.7062)),
+        ("test_f1", [0.1, 0.9], (0, 1)),
+        ("val_r2", [-1.5, 0.5], (-0.5 - 12.7062, 1)),
+        ("test_rmse", [1.0, 3.0], (0, 2 + 12.7062)),
+        ("test_perplexity", [2.0, 4.0], (1, 3 + 12.7062)),
         ("bytes_to_target", [100.0, 102.0], (101 - 12.7062, 101 + 12.7062)),
     ],
 )
 def test_intervals_stay_inside_the_metrics_range(metric, values, wanted):
-    assert interval(np.array(values), metric) == pytest.approx(wanted, abs=1e-4)
+    assert interval(np.array(values), CRITERIA[metric]) == pytest.approx(wanted, abs=1e-4)
     runs = pd.DataFrame({"method": "A", "seed": [0, 1], "status": "finished", metric: values})
-    assert summarise(runs, [metric], "A").loc[0, ["ci_low", "ci_high"]].tolist() == pytest.approx(wanted, abs=1e-4)
+    assert summarise(runs, {metric: CRITERIA[metric]}, "A").loc[0, ["ci_low", "ci_high"]].tolist() == pytest.approx(
+        wanted, abs=1e-4
+    )
 
 
 def test_holm_and_the_seeds_it_needs():

@@ -6,13 +6,15 @@ import pytest
 from fedray.reports import verdicts
 from fedray.reports.wording import conditions
 
+CLASSES = {**dict.fromkeys(verdicts.CLASS_SCORES, "higher"), "loss": "lower"}
+
 
 def result(last, best=None, constant=0.73):
     """The scores are accuracy, balanced accuracy and AUC."""
-    scores = {f"test_{name}": value for name, value in zip(verdicts.SCORES, last)}
-    scores |= {f"best_test_{name}": value for name, value in zip(verdicts.SCORES, best or last)}
+    scores = {f"test_{name}": value for name, value in zip(verdicts.CLASS_SCORES, last)}
+    scores |= {f"best_test_{name}": value for name, value in zip(verdicts.CLASS_SCORES, best or last)}
     baseline = {} if constant is None else {"constant_test_accuracy": constant}
-    return {"rounds": 30, "best_round": 12, **scores, **baseline}
+    return verdicts.Outcome({"rounds": 30, "best_round": 12, **scores, **baseline}, CLASSES, "accuracy")
 
 
 def test_a_good_run_has_no_warning():
@@ -45,7 +47,8 @@ def test_a_model_that_finds_a_rare_class_is_given_credit_for_it():
 
 
 def test_a_trial_is_judged_on_validation():
-    [text] = verdicts.warnings({"val_accuracy": 0.5, "constant_val_accuracy": 0.5, "val_auc": 0.9})
+    trial = {"val_accuracy": 0.5, "constant_val_accuracy": 0.5, "val_auc": 0.9}
+    [text] = verdicts.warnings(verdicts.Outcome(trial, CLASSES, "accuracy"))
     assert "validation accuracy is 0.500" in text
     assert "Its AUC is 0.900" in text
 
@@ -65,7 +68,45 @@ def test_a_trial_is_judged_on_validation():
     ],
 )
 def test_the_opening_says_whether_the_run_learnt(found, classes, opening):
-    assert verdicts.learning(found, classes, multi_label=False).startswith(opening)
+    assert verdicts.learning(found, [], classes, multi_label=False).startswith(opening)
+
+
+def curve(metric, direction, values, constant=None):
+    """Give the outcome and the history of a run that scores alike on validation and test."""
+    best = min(values) if direction == "lower" else max(values)
+    scores = {f"val_{metric}": values[-1], f"test_{metric}": values[-1], f"best_test_{metric}": best}
+    found = {"rounds": len(values), "best_round": values.index(best) + 1, f"constant_test_{metric}": constant, **scores}
+    history = [{"round": number, f"val_{metric}": value} for number, value in enumerate(values, 1)]
+    return verdicts.Outcome(found, {metric: direction}, metric), history
+
+
+@pytest.mark.parametrize(
+    ("run", "opening"),
+    [
+        (curve("rmse", "lower", [9, 4], 10), "The model learnt. After 2 rounds, its test RMSE is 4.000 (a constant"),
+        (curve("rmse", "lower", [40, 20, 9.9], 10), "The model did not learn."),
+        (curve("rmse", "lower", [4, 5], 10), "The model learnt, and then lost ground."),
+        (curve("rmse", "lower", [4, 12], 10), "The model learnt, and then collapsed."),
+        (curve("perplexity", "lower", [200, 30]), "The model learnt. After 2 rounds, its test perplexity is 30.000."),
+        (curve("perplexity", "lower", [200, 30, 300]), "The model learnt, and then collapsed."),
+        (curve("perplexity", "lower", [200, 199]), "The model is hardly better than at its first evaluation."),
+        (curve("dice", "higher", [0.001, 0.003]), "The model is hardly better than at its first evaluation."),
+        (curve("dice", "higher", [0.9, 0.89]), "The model is no better than at its first evaluation."),
+        (curve("dice", "higher", [0.2, 0.9, 0.8]), "The model learnt, and then lost ground."),
+        (curve("loss", "lower", [-1, -3]), "The model learnt."),
+        (curve("loss", "lower", [0.5]), "It takes two evaluations"),
+    ],
+)
+def test_any_metric_is_judged_against_a_constant_or_else_its_first_evaluation(run, opening):
+    assert verdicts.learning(*run, classes=1, multi_label=False).startswith(opening)
+
+
+def test_an_error_that_has_risen_is_warned_of():
+    assert verdicts.warnings(curve("rmse", "lower", [4, 12], 10)[0], best_is_saved=False) == [
+        "The last model is far worse than the best: its test RMSE is 12.000, where round 1 had 4.000.",
+        "The last model is no better than a constant: its test RMSE is 12.000, "
+        "and always giving one answer gets 10.000.",
+    ]
 
 
 def test_the_data_sets_and_the_budget_are_named():

@@ -8,6 +8,7 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from fedray import InputError
+from fedray.reports.criteria import Criterion
 from fedray.settings import loading
 from fedray.studies import sampling
 from fedray.studies.comparison_file import ComparisonFile
@@ -99,6 +100,7 @@ def test_a_trial_is_pruned_at_the_same_round_whenever_it_is_killed():
     ("keys", "wanted"),
     [
         ({"metric": "best_test_auc"}, "val_auc"),
+        ({"metric": "val_latest_gain"}, "val_latest_gain"),
         ({"metric": "val_loss", "target": 2}, "val_loss"),
         ({"metric": "test_auc", "target_accuracy": 0.7}, "val_accuracy"),
     ],
@@ -112,9 +114,24 @@ def test_a_loss_meets_its_target_from_above_and_an_auc_from_below():
         {"round": number, "sim_seconds": 2.0 * number, "bytes_up": number, "bytes_down": 10 * number, **scores}
         for number, scores in enumerate([{}, {"val_loss": 0.9, "val_auc": 0.8}, {"val_loss": 0.4, "val_auc": None}], 1)
     ]
-    assert costs_to_target(history, "val_loss", 0.5) == [3, 6.0, 33]
-    assert costs_to_target(history, "val_auc", 0.5) == [2, 4.0, 22]
-    assert costs_to_target(history, "val_auc", 0.9) is None
+    assert costs_to_target(history, "val_loss", Criterion(lower_is_better=True), 0.5) == [3, 6.0, 33]
+    assert costs_to_target(history, "val_auc", Criterion(lower_is_better=False), 0.5) == [2, 4.0, 22]
+    assert costs_to_target(history, "val_auc", Criterion(lower_is_better=False), 0.9) is None
+
+
+def test_a_grids_references_are_anchored_and_its_folders_do_not_depend_on_where_the_project_is():
+    def planned(project):
+        Path(project).mkdir()
+        Path(project, "mine.py").touch()
+        grid = "{task.metrics: [[mine.py:score]], task.loss: [mine.py:loss], local: [{transform: mine.py:noise}]}"
+        Path(project, "plan.yaml").write_text(f"methods: {{A: null}}\ngrid: {grid}")
+        [run] = ComparisonFile.load(f"{project}/plan.yaml", None).planned_runs()
+        return run
+
+    here, there = planned("here"), planned("there")
+    named = [*here.settings.task.metrics, here.settings.task.loss, here.settings.local.transform]
+    assert {Path(reference).parent for reference in named} == {Path("here").resolve()}
+    assert (here.path, here.name) == (there.path, there.name)
 
 
 def test_headlines_have_names_that_mlflow_takes():

@@ -1,0 +1,67 @@
+"""A criterion is a number that runs are ranked by: a metric on some split, or a cost."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fedray.tasks.classification import Classification
+from fedray.tasks.task import Task
+
+COSTS = ("rounds", "sim_seconds", "bytes_up", "bytes_down")
+WORST_TENTH = "worst_tenth_accuracy"
+"""This score of a classification is measured on the test split alone."""
+
+
+class Criterion(NamedTuple):
+    """It says which way a number points, and between which values it lies."""
+
+    lower_is_better: bool
+    low: float = -math.inf
+    high: float = math.inf
+
+    def meets(self, value: float, target: float) -> bool:
+        return value <= target if self.lower_is_better else value >= target
+
+
+COST = Criterion(lower_is_better=True, low=0)
+
+
+class Criteria(NamedTuple):
+    """These are the criteria of some runs of one task."""
+
+    metrics: Mapping[str, Criterion]
+    """All the runs measure these. The main one is first."""
+    has_worst_tenth: bool = False
+
+    @classmethod
+    def shared_by(cls, tasks: Sequence[Task]) -> "Criteria":
+        """The tasks are of one kind, but each may have further metrics of a user's own."""
+        first, *others = (
+            {name: Criterion(metric.lower_is_better, *metric.bounds) for name, metric in task.all_metrics().items()}
+            for task in tasks
+        )
+        shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
+        return cls(shared, has_worst_tenth=isinstance(tasks[0], Classification))
+
+    @property
+    def main(self) -> str:
+        return next(iter(self.metrics))
+
+    @property
+    def directions(self) -> dict[str, str]:
+        """These are in the form that `model.json` has them in."""
+        return {name: "lower" if criterion.lower_is_better else "higher" for name, criterion in self.metrics.items()}
+
+    @property
+    def scores(self) -> dict[str, Criterion]:
+        """Each score is under its key in `result.json`."""
+        scores = self._on("test") | self._on("val") | self._on("best_test")
+        return scores | {WORST_TENTH: self.metrics["accuracy"]} if self.has_worst_tenth else scores
+
+    @property
+    def objectives(self) -> dict[str, Criterion]:
+        """A study may search for these, since none of them sees the test split."""
+        return self._on("val") | dict.fromkeys(COSTS, COST)
+
+    def _on(self, split: str) -> dict[str, Criterion]:
+        return {f"{split}_{name}": criterion for name, criterion in self.metrics.items()}

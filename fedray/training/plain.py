@@ -147,5 +147,7 @@ class _OneJob(Trained):
 
 def _optimiser(parameters: list[Tensor], local: Local, lr: float) -> torch.optim.Optimizer:
     if local.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, lr, weight_decay=local.weight_decay)
+        # The fused form takes one pass over memory in place of ten. It reads each tensor in its stored order.
+        fused = all(parameter.is_contiguous() for parameter in parameters)
+        return torch.optim.AdamW(parameters, lr, weight_decay=local.weight_decay, fused=fused)
     return torch.optim.SGD(parameters, lr, momentum=local.momentum, weight_decay=local.weight_decay)

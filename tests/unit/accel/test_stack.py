@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import sample_models
 import torch
-from fedray.tasks.images import take_images
 from helpers import ROOT
 from plain_loop import Comparison
 
-from fedray.data.image_data import ImageSplit
+from fedray.data.image_batches import take_images
 from fedray.models import catalogue
 
 SIZES = [21, 17, 8, 3]
@@ -107,7 +106,6 @@ def test_a_model_with_randomness_of_its_own_runs_plainly():
 
 def test_augmentation_shifts_and_mirrors():
     pixels = np.arange(6, dtype=np.uint8).reshape(1, 2, 3, 1)
-    examples = ImageSplit(pixels, np.arange(1), np.arange(1), value_range=(-1, 1))
     moves = np.array([[0, 0, 1], [0, 1, 0], [-1, 0, 0]])
-    moved = take_images(examples, pixels, np.zeros(3, int), moves, torch.device("cpu"))
+    moved = take_images(pixels, np.zeros(3, int), moves, torch.device("cpu"))
     assert moved.squeeze().tolist() == [[[2, 1, 0], [5, 4, 3]], [[1, 2, 2], [4, 5, 5]], [[0, 1, 2], [0, 1, 2]]]

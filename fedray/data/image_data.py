@@ -27,6 +27,13 @@ _PREPARATION = (
     "them: (pixel / 255 - mean) / std, where normalisation holds those. That transform's steps in "
     "unrepeated_steps come first."
 )
+_PREPARATION_OF_SCANS = (
+    "Take the scan's physical values, with MONOCHROME1 inverted and padding made black. Turn a volume so that its "
+    "depth runs to the head, its height to the back and its width to the left. With black and white as intensities "
+    "describes them, compute 2 * (pixel - black) / (white - black) - 1, and keep that from -1 to 1, or to 3 under "
+    "percentiles. Resize it linearly to image_shape, which is (depth,) height, width, channels, and put the channels "
+    "first."
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ class ImageDataset(Dataset[ImageSplit]):
             **self.scale.about(),
             "full_depth": self.settings.full_depth,
             "unrepeated_steps": self.unrepeated_steps,
-            "preparation": _PREPARATION,
+            "preparation": _PREPARATION_OF_SCANS if self.scale.intensities else _PREPARATION,
         }
 
     def as_in_run(self, about: dict[str, Any]) -> Self:
@@ -142,8 +149,11 @@ class ImageDataset(Dataset[ImageSplit]):
         return replace(self, splits=splits, classes=tuple(about["classes"]), scale=began)
 
     def describe_inputs(self) -> dict[str, str]:
+        shape = _describe_shape(self.train.shape)
+        if self.scale.intensities:
+            return {"Shape": shape, "Scale": f"scans: {self.scale.describe()}"}
         return {
-            "Shape": _describe_shape(self.train.shape),
+            "Shape": shape if self.train.axes == 2 else f"{shape} (if one axis holds channels, set data.shape)",
             "Scale": f"{self.train.pixels.dtype.name} pixels: {self.scale.describe()}",
         }
 
@@ -165,6 +175,4 @@ def _describe_shape(shape: tuple[int, ...]) -> str:
     *sides, channels = shape
     size = " × ".join(map(str, sides))
     colours = {1: "grey", 3: "colour"}.get(channels, f"{channels} channels")
-    if len(sides) == 2:
-        return f"images of {size}, {colours}"
-    return f"volumes of {size}, {colours} (if one axis holds channels, set data.shape)"
+    return f"{'images' if len(sides) == 2 else 'volumes'} of {size}, {colours}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedray.base.errors import InputError
+from fedray.data.intensities import Rule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,6 +93,12 @@ class Scale:
     """Whether the data's maker has normalised the pixels, so that they must reach any model as they are."""
     normalisation: Normalisation | None = None
     extent: Extent | None = None
+    intensities: Rule | None = None
+    """Scans are put between −1 and 1 by this rule, before they are resized."""
+
+    @classmethod
+    def of_scans(cls, rule: Rule) -> "Scale":
+        return cls(CENTRED_RANGE, normalised=rule.setting == "normalised", intensities=rule)
 
     @classmethod
     def of_images(cls, levels: np.ndarray, dtype: np.dtype) -> "Scale":
@@ -131,6 +138,7 @@ class Scale:
             normalised=about.get("normalised", False),
             normalisation=statistics and Normalisation(tuple(statistics["mean"]), tuple(statistics["std"])),
             extent=Extent(**about["training_levels"]) if about.get("training_levels") else None,
+            intensities=Rule.of_run(about),
         )
 
     def about(self) -> dict[str, Any]:
@@ -141,9 +149,12 @@ class Scale:
             "normalised": self.normalised,
             "normalisation": self.normalisation and asdict(self.normalisation),
             "training_levels": self.extent and asdict(self.extent),
+            **(self.intensities.about() if self.intensities else {}),
         }
 
     def describe(self) -> str:
+        if self.intensities:
+            return self.intensities.describe()
         if self.normalised:
             return "normalised already, so left as they are"
         black, white = self.value_range

@@ -9,6 +9,7 @@ from fedray.base.randomness import stream
 from fedray.data import scale, spelling
 from fedray.data.dataset import Dataset, S
 from fedray.data.image_data import ImageDataset, ImageSplit, Source
+from fedray.data.intensities import Evidence
 from fedray.data.readers import arrays, sources
 from fedray.data.readers.labelling import Labelled
 from fedray.data.scale import Range
@@ -31,6 +32,7 @@ def special_guide(weighting: Guided, dataset: Dataset, root: str | None) -> tupl
     if weighting.data:
         if isinstance(dataset, ImageDataset):
             source = _read_outside(weighting.data, root, dataset)
+            _check_kind(source, dataset)
         else:
             source = sources.read_alike("weighting.data", weighting.data, dataset)
         guide, notes = _relabelled(source, weighting, dataset)
@@ -56,12 +58,24 @@ def _read_outside(name: str, root: str | None, dataset: ImageDataset) -> Source:
     own = dataset.settings
     plain = Data(name=name, root=root, legacy=own.legacy, labels="verbatim" if own.labels == "verbatim" else None)
     try:
+        if dataset.scale.intensities:  # Outside scans get the window and the shape of the training scans.
+            as_scans = plain.model_copy(update={"scale": own.scale, "shape": dataset.train.shape})
+            if (source := sources.read_images("weighting.data", as_scans, dataset.task)).scale.intensities:
+                return source
         return sources.read_images("weighting.data", plain, dataset.task)
     except InputError:
         alike = own.model_copy(update={"name": name, "root": root, "size": None})
+        if dataset.scale.intensities:
+            alike = alike.model_copy(update={"shape": dataset.train.shape})
         if alike == plain:
             raise
     return sources.read_images("weighting.data", alike, dataset.task)
+
+
+def _check_kind(source: Source, dataset: ImageDataset) -> None:
+    outside, own = source.scale.intensities, dataset.scale.intensities
+    if outside and own:
+        own.check(Evidence(outside.kind, is_stated=True), f"weighting.data: {source.where['train'](0)}")
 
 
 def _thinned(guide: S, weighting: Guided, classes: int) -> S:

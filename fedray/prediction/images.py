@@ -14,9 +14,11 @@ from PIL import Image
 from fedray.base.errors import InputError
 from fedray.base.terminal import progress_bar
 from fedray.data import scale
-from fedray.data.readers import arrays, images, label_tables, npz, objects, tables
-from fedray.data.readers.tree import Folder
+from fedray.data.intensities import Rule, intensities
+from fedray.data.readers import arrays, images, label_tables, npz, objects, scan_stacking, scans, tables
+from fedray.data.readers.tree import ALL_SUFFIXES, Folder
 from fedray.data.scale import Scale
+from fedray.data.scan import Scan
 from fedray.prediction.predictor import Predictor
 from fedray.storage.folder import RunFolder
 from fedray.tasks.task import Column
@@ -75,9 +77,12 @@ class ImagePredictor(Predictor):
             return (
                 label_tables.listed_images(source, self.data) if source.suffix.lower() in tables.FORMATS else [source]
             )
-        paths = list(Folder(source).all_images())
+        folder = Folder(source, with_scans=False)
+        if self.scale.intensities or not any(folder.all_images()):  # Other models pass over scans among images.
+            folder = Folder(source)
+        paths = list(folder.all_volumes() if len(self.shape) == 4 else folder.all_images())
         if not paths:
-            raise InputError(f"{source} holds no images ({', '.join(sorted(images.SUFFIXES))}).")
+            raise InputError(f"{source} holds no images ({ALL_SUFFIXES}).")
         return paths
 
     def _one_by_one(self, items: Any, where: Callable[[int], str]) -> np.ndarray:
@@ -87,10 +92,8 @@ class ImagePredictor(Predictor):
 
         def logits_of(item: Any, name: str) -> np.ndarray:
             if isinstance(item, str | os.PathLike):
-                pixels = self._read_file(Path(item))
-            else:
-                pixels = objects.item_image(item, name, self.data)
-            return self._logits(self._prepared(pixels[None], np.arange(1), lambda _: name))
+                return self._logits(self._prepared_file(Path(item), name))
+            return self._logits(self._prepared_one(objects.item_image(item, name, self.data), name))
 
         logits = []
         with warnings.catch_warnings(action="ignore"), progress_bar("Predicting", len(items)) as advance:
@@ -99,18 +102,37 @@ class ImagePredictor(Predictor):
                 advance(1)
         return np.concatenate(logits)
 
-    def _read_file(self, path: Path) -> np.ndarray:
+    def _prepared_file(self, path: Path, name: str) -> torch.Tensor:
         if steps := self.about.get("unrepeated_steps"):
             raise InputError(
                 f"{path}: the model was trained on images that went through {', '.join(steps)}, which predict cannot "
                 "repeat. Pass a Dataset with the training data's transform, or its images as an array or an .npz."
             )
-        return images.read(path, str(path), self.data.full_depth)
+        if not scan_stacking.is_read_as_scan(path):
+            return self._prepared_one(images.read(path, str(path), self.data.full_depth), name)
+        scan = scans.read(path, str(path))
+        if rule := self.scale.intensities:
+            return self._prepared_scan(scan, rule, str(path))
+        if scan.window and self.about["dtype"] == "uint8":  # The model knows pictures as a viewer exports them.
+            shown = intensities(scan.pixels, scan.modality, scan.window)
+            return self._prepared_one(np.rint((shown + 1) * 127.5).astype(np.uint8), name)
+        return self._prepared_one(scan.pixels, name)
+
+    def _prepared_one(self, pixels: np.ndarray, name: str) -> torch.Tensor:
+        return self._prepared(pixels[None], np.arange(1), lambda _: name)
+
+    def _prepared_scan(self, scan: Scan, rule: Rule, name: str) -> torch.Tensor:
+        return torch.tensor(scan_stacking.fit(rule.apply(scan, name), self.shape, name)[None])
+
+    def _prepared_as_scan(self, pixels: np.ndarray, rule: Rule, name: str) -> torch.Tensor:
+        """Take an array or an ordinary image for a scan's physical values. Arbitrary units may have 8 bits."""
+        scan = Scan(pixels) if rule.kind == "relative" else scan_stacking.picture(pixels)
+        return self._prepared_scan(scans.finite(scan, name), rule, name)
 
     def _from_array(self, pixels: np.ndarray) -> np.ndarray:
         if not len(pixels):
             raise InputError(_NO_IMAGES)
-        if pixels.dtype != np.uint8:
+        if pixels.dtype != np.uint8 and not self.scale.intensities:
             levels = scale.measure(pixels, np.arange(len(pixels)), "Image {}".format)
             if self.scale.lack_normalising(levels):
                 raise InputError(self._other_scale("The array", np.array([levels.min(), levels.max()])))
@@ -121,6 +143,8 @@ class ImagePredictor(Predictor):
 
     def _prepared(self, pixels: np.ndarray, rows: np.ndarray, where: Callable[[int], str]) -> torch.Tensor:
         """Give some images in the shape and on the scale that the model was trained on, or refuse them."""
+        if rule := self.scale.intensities:
+            return torch.cat([self._prepared_as_scan(pixels[row], rule, where(row)) for row in rows.tolist()])
         is_bytes = pixels.dtype == np.uint8
         levels = np.zeros((len(rows), 2)) if is_bytes else scale.measure(pixels, rows, where)
         ranges = self.scale.ranges_of_inputs(levels, pixels.dtype, np.dtype(self.about["dtype"]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data.image_data import ImageSplit, Source
-from fedray.data.readers import arrays, legacy_scaling, scaling
+from fedray.data.readers import arrays, legacy_scaling, scaling, series_groups
 from fedray.data.readers.found import Found
 from fedray.data.readers.labelling import label
 from fedray.data.settings import Data, TaskKind
@@ -15,10 +15,13 @@ from fedray.data.settings import Data, TaskKind
 
 def assemble(found: Found, data: Data, task: TaskKind = "classification") -> Source:
     """Apply the rules for labels, names, scale and shape to a source, and check its splits against each other."""
+    found = series_groups.kept_together(found)
     labelled = label(found, data, task, "images")
     splits = {name: ImageSplit(**vars(split)) for name, split in labelled.splits.items()}
     images = {name: found.splits[name].images for name in splits}
-    if data.legacy and data.scale is None:
+    if rule := images["train"].intensities:
+        scaled = scaling.of_scans(splits, rule)
+    elif data.legacy and data.scale is None:
         scaled = legacy_scaling.put_on_scale(splits, images)
     else:
         scaled = scaling.put_on_scale(splits, images, found.normalisation, data)

@@ -116,7 +116,7 @@ class File:
         """pydicom's errors, warnings and log lines quote header values, so none of them is passed on."""
         from pydicom.errors import InvalidDicomError
 
-        logging.getLogger("pydicom").propagate = False
+        logging.getLogger("pydicom").setLevel(logging.CRITICAL)
         try:
             with warnings.catch_warnings(action="ignore"):
                 yield

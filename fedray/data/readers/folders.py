@@ -1,15 +1,16 @@
 """Images on disk, labelled by the folders that they lie in."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedray.base.errors import InputError
 from fedray.base.files import read_text
 from fedray.data import spelling
-from fedray.data.readers import images, layouts, samples, tables
+from fedray.data.readers import layouts, samples, tables
 from fedray.data.readers.found import Found
 from fedray.data.readers.samples import Sample
-from fedray.data.readers.tree import Folder
+from fedray.data.readers.tree import ALL_SUFFIXES, Folder
 from fedray.data.settings import Data
 
 _ANNOTATIONS = "val_annotations.txt"
@@ -17,13 +18,13 @@ _MAX_ANNOTATION_BYTES = 2**26
 
 
 def read(root: Path, data: Data) -> Found:
-    folder = Folder(root)
-    walk = _Walk()
+    folder = Folder(root, with_scans=not data.legacy)
+    walk = _Walk(volumes=not data.shape or len(data.shape) == 4)
     layout = data.layout or ("class" if data.legacy else None)
     walk.visit(folder, layouts.levels_of(folder, layout), {})
     if layout is None or "site" in layout:
         _check_inner_names(walk)
-    notes = [*walk.notes, *_skipped_files(walk.skipped)]
+    notes = [*walk.notes, *_skipped_files(walk.skipped), *_about_scans(walk)]
     if walk.unnamed_folders and layout is None:
         notes.append(
             f"The names of the folders inside the classes, such as {walk.unnamed_folders[0].path}, are not used. If "
@@ -51,10 +52,24 @@ def _skipped_files(skipped: Counter[str]) -> list[str]:
     return notes
 
 
+def _about_scans(walk: "_Walk") -> Iterator[str]:
+    if walk.converted_scans:
+        yield f"{walk.converted_scans:,} scans are not used, since an image of the same name lies beside each."
+    if walk.series:
+        yield (
+            f"Each of the {len(walk.series):,} folders of DICOM slices, such as {walk.series[0]}, is one example: a "
+            "volume. To make each slice an example, give an image's shape, as in data.shape=[128,128,1]."
+        )
+
+
 class _Walk:
     """Goes down a tree of folders level by level, and collects its samples."""
 
-    def __init__(self) -> None:
+    def __init__(self, volumes: bool) -> None:
+        self.volumes = volumes
+        """Whether a folder of DICOM slices inside a class is one example."""
+        self.series: list[Path] = []
+        self.converted_scans = 0
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self.skipped: Counter[str] = Counter()
@@ -102,14 +117,21 @@ class _Walk:
         patient = names.get("patient")
         if site and patient:  # Two sites may number their patients alike.
             patient = f"{site}/{patient}"
-        found = [Sample(path, names["class"], split, str(path), site, patient) for path in folder.all_images()]
+        is_patients_folder = list(names)[-1] == "patient"
+        paths = list(folder.all_volumes() if self.volumes and is_patients_folder else folder.all_images(self.volumes))
+        found = [Sample(path, names["class"], split, str(path), site, patient) for path in paths]
         if not found and split == "train" and not (site or patient):
-            raise InputError(f"{folder.path} holds no images ({', '.join(sorted(images.SUFFIXES))}). Remove it.")
+            raise InputError(f"{folder.path} holds no images ({ALL_SUFFIXES}). Remove it.")
         self.samples += found
         self.classes.add(names["class"])
         for inner in folder.below():
             self.skipped += inner.other_files()
-        self.unnamed_folders += [inner for inner in folder.sample_folders if inner.name.lower() != "images"]
+        with_scans = [inner for inner in (folder, *folder.below()) if inner.scan_files or inner.converted_scans]
+        self.converted_scans += sum(len(inner.converted_scans) for inner in with_scans)
+        series = {inner.path for inner in with_scans}.intersection(paths) if with_scans else set()
+        self.series += sorted(series)
+        unnamed = (inner for inner in folder.sample_folders if inner.name.lower() != "images")
+        self.unnamed_folders += [inner for inner in unnamed if inner.path not in series]
 
 
 def _is_unlabelled(folder: Folder) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedray.data.intensities import Rule
 from fedray.data.scale import Normalisation, Range
 
 SPLIT_NAMES = {
@@ -26,6 +27,10 @@ class Images:
     """Each row's levels, where the reader measured them before it resized the images."""
     value_range: Range | None = None
     """The range that images of several depths were brought onto."""
+    intensities: Rule | None = None
+    """Scans have been scaled by this rule."""
+    series: np.ndarray | None = None
+    """Among scans, each row has the first row that is of the same DICOM series."""
 
 
 @dataclass(frozen=True)

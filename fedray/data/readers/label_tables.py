@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedray.data.readers import listed_files, row_columns, stacking
+from fedray.data.readers import listed_files, row_columns, scan_stacking
 from fedray.data.readers.found import Found
 from fedray.data.readers.tables import ColumnError, Sheets, Table
 from fedray.data.settings import Data, TaskKind
@@ -17,7 +17,7 @@ def read(sheets: Sheets, data: Data, task: TaskKind | None) -> Found:
             raise row.error(f"{row.cells['path']} is listed on line {lines[file]} too. Keep one row.")
     labels = row_columns.labels_of(table, data, task)
     listed = [row.cells["path"] for row in table.rows]
-    images = stacking.decode_files(sheets.path, files, lambda row: f"{table.where(row)}: {listed[row]}", data)
+    images = scan_stacking.decode_files(sheets.path, files, lambda row: f"{table.where(row)}: {listed[row]}", data)
     return row_columns.found_in(table, data, images, labels, listed)
 
 

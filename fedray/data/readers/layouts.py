@@ -5,6 +5,7 @@ from collections import Counter
 
 from fedray.base.errors import InputError
 from fedray.data import spelling
+from fedray.data.readers import series
 from fedray.data.readers.found import SPLIT_NAMES
 from fedray.data.readers.tree import Folder
 
@@ -104,7 +105,12 @@ def _shared_names(branches: list[list[Folder]]) -> list[str]:
     counts = Counter(form for branch in names for form in branch)
     shared = {form: name for branch in names for form, name in branch.items() if counts[form] > 1}
     is_repeated = len(counts) > 1 and sum(counts[form] for form in shared) >= counts.total() / 2
-    return list(shared.values()) if is_repeated else []
+    return list(shared.values()) if is_repeated and not _are_series(branches) else []
+
+
+def _are_series(branches: list[list[Folder]]) -> bool:
+    """Folders that each hold one DICOM series are examples, however alike they are named."""
+    return all(branch[0].holds_slices and series.is_one(branch[0].path) for branch in branches if branch)
 
 
 def _up_to_split(levels: list[str]) -> list[str]:

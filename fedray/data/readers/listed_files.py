@@ -1,4 +1,4 @@
-"""The image files that a table's rows name: by a path, or by an id with no folder or no extension."""
+"""The images and scans that a table's rows name: by a path, or by an id with no folder or no extension."""
 
 import itertools
 import os
@@ -7,9 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedray.data import spelling
-from fedray.data.readers import images
+from fedray.data.readers import images, scans
 from fedray.data.readers.tables import Row
 from fedray.data.readers.tree import Folder
+
+_SUFFIXES = (*images.SUFFIXES, *scans.SUFFIXES)
 
 
 def find(rows: list[Row]) -> list[Path]:
@@ -23,9 +25,14 @@ def find(rows: list[Row]) -> list[Path]:
     in_place = _InPlace()
     matches = [in_place.matches(Path(os.path.normpath(root / name))) for name in listed]
     if not any(matches):
-        below = _Index(list(Folder(root).all_images()))
+        below = _Index.below(Folder(root))
         matches = [[file for file in below.matches(name) if _lies_in(file, name)] for name in listed]
+        matches = list(map(_images_first, matches))
     for row, name, files in zip(rows, listed, matches):
+        if not files and os.path.isdir(root / name):  # noqa: PTH112
+            raise row.error(
+                f"{name} is a folder with no DICOM files. Name a file, or the folder that holds the slices."
+            )
         if not files:
             raise row.error(f"there is no file {os.path.normpath(root / name)}. Paths start from the table's folder.")
         if len(files) > 1:
@@ -38,7 +45,7 @@ def names_a_file(root: Path, name: str) -> bool:
     if not re.fullmatch(r"[\w./-]+", name):
         return False
     places = [root, *itertools.islice((path for path in root.iterdir() if path.is_dir()), 50)]
-    return any(os.path.isfile(f"{place / name}{suffix}") for place in places for suffix in images.SUFFIXES)  # noqa: PTH113
+    return any(os.path.isfile(f"{place / name}{suffix}") for place in places for suffix in _SUFFIXES)  # noqa: PTH113
 
 
 class _Index:
@@ -48,9 +55,14 @@ class _Index:
         self.exact: dict[str, list[Path]] = defaultdict(list)
         self.loose: dict[str, list[Path]] = defaultdict(list)
         for file in files:
-            for name in (file.name, file.stem):
+            for name in {file.name, file.stem if _is_image(file) else scans.stem(file)}:
                 self.exact[name].append(file)
                 self.loose[_loosely(name)].append(file)
+
+    @classmethod
+    def below(cls, root: Folder) -> "_Index":
+        """A folder of scans may be a series, so a row can name it too."""
+        return cls([*root.all_images(), *(folder.path for folder in root.below() if folder.scan_files)])
 
     def matches(self, listed: str) -> list[Path]:
         name = listed.rpartition("/")[2]
@@ -69,7 +81,17 @@ class _InPlace:
         if path.parent not in self.indices:
             is_folder = os.path.isdir(path.parent)  # noqa: PTH112
             self.indices[path.parent] = _Index(Folder(path.parent).images if is_folder else [])
-        return self.indices[path.parent].matches(path.name)
+        files = self.indices[path.parent].matches(path.name)
+        return files or ([path] if os.path.isdir(path) and Folder(path).scan_files else [])  # noqa: PTH112
+
+
+def _is_image(file: Path) -> bool:
+    return file.suffix.lower() in images.SUFFIXES
+
+
+def _images_first(files: list[Path]) -> list[Path]:
+    """An id that fits both an image and the scan that it was converted from means the image."""
+    return (len(files) > 1 and list(filter(_is_image, files))) or files
 
 
 def _loosely(name: str) -> str:

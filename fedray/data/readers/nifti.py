@@ -26,6 +26,8 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}
 class File:
     """Opening one reads and checks its header alone."""
 
+    series_key = None
+
     def __init__(self, path: Path, where: str) -> None:
         self.path = path
         self.where = where

@@ -8,6 +8,7 @@ import numpy as np
 from fedray.base.errors import InputError
 from fedray.data import scale, spelling
 from fedray.data.image_data import ImageSplit
+from fedray.data.intensities import Rule
 from fedray.data.readers.found import Images
 from fedray.data.scale import Normalisation, Scale
 from fedray.data.settings import Data
@@ -29,6 +30,12 @@ def put_on_scale(
 ) -> Scaled:
     scaling = _Scaling(splits, images, normalisation, data)
     return Scaled({name: scaling.apply(name) for name in splits}, scaling.scale, scaling.notes)
+
+
+def of_scans(splits: dict[str, ImageSplit], rule: Rule) -> Scaled:
+    """Scans are stored as a model gets them."""
+    scaled = {name: replace(split, value_range=scale.CENTRED_RANGE) for name, split in splits.items()}
+    return Scaled(scaled, Scale.of_scans(rule), [])
 
 
 class _Scaling:

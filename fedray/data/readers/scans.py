@@ -14,6 +14,8 @@ __all__ = ["SUFFIXES", "Scan", "intensities", "is_scan", "read", "read_mask", "s
 
 SUFFIXES = (*nifti.SUFFIXES, *dicom.SUFFIXES)
 
+Opened = nifti.File | dicom.File | series.Series
+
 _ROUNDING = 0.01
 """A mask that was saved with a slope may miss its whole numbers by this much."""
 
@@ -34,7 +36,7 @@ def stem(path: Path) -> str:
     return path.name if path.suffix[1:].isdigit() or path.is_dir() else path.stem
 
 
-def opened(path: Path, where: str) -> nifti.File | dicom.File | series.Series:
+def opened(path: Path, where: str) -> Opened:
     """Read and check a scan's headers, which give its `shape`. A folder with one DICOM file is that image."""
     if not path.is_dir():
         return nifti.File(path, where) if path.name.lower().endswith(nifti.SUFFIXES) else dicom.File(path, where)

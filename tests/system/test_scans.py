@@ -15,7 +15,7 @@ from scan_files import MARK, UID_MARK, ct, mri, save_dicom, save_nifti, save_ser
 import fedray
 
 LABELS = ("well", "ill")
-SMALL = {"model": "mlp", "partition.clients": 2}
+SMALL = {"model": "mlp", "clients": 2}
 
 
 def block(language):

@@ -110,7 +110,7 @@ def _shared_names(branches: list[list[Folder]]) -> list[str]:
 
 def _are_series(branches: list[list[Folder]]) -> bool:
     """Folders that each hold one DICOM series are examples, however alike they are named."""
-    return all(branch[0].holds_slices and series.is_one(branch[0].path) for branch in branches if branch)
+    return any(branch[0].holds_slices and series.is_one(branch[0].path) for branch in branches if branch)
 
 
 def _up_to_split(levels: list[str]) -> list[str]:

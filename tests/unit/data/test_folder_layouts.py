@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import blobs
+from helpers import blobs, refusal
 from image_files import NAMES, dataset, notes, refused, save, save_all, write_folders
 
 
@@ -65,7 +65,7 @@ def test_wrappers_and_splits_inside_classes_need_no_setting(pattern):
 
 def test_images_beside_masks_are_not_two_classes():
     save_all(["s/images/0.png", "s/masks/0.png"])
-    assert "beside masks" in refused("s")
+    assert "beside masks" in refusal({"data.name": "s", "task": "classification"})
 
 
 def test_a_link_that_loops_or_leads_nowhere_is_named():

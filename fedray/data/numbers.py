@@ -10,11 +10,22 @@ from fedray.data import spelling
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_AMOUNT = re.compile(r"[<>≤≥$€£]?\s*[+-]?\d[\d.,' ]*(/\d+)?\s*(?P<unit>([^\W\d]|[%°$€£/])[^\s\d]{0,11}\d?)?")
 _NO_NUMBER = re.compile(r"[-.–—]+|none|unknown|missing", re.IGNORECASE)
 
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(_bare(cell)) is not None
+
+
+def unit_of(cell: str) -> str | None:
+    """Give the unit of an amount such as `72 kg`, "" for one such as `$1,200` or `120/80`, and None for other text."""
+    amount = _AMOUNT.fullmatch(cell)
+    return None if amount is None else (amount["unit"] or "").casefold()
+
+
+def may_be_thousands(cell: str) -> bool:
+    return _MAY_BE_THOUSANDS.fullmatch(_bare(cell)) is not None
 
 
 def is_missing_number(cell: str) -> bool:
@@ -24,8 +35,12 @@ def is_missing_number(cell: str) -> bool:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Give the marks that some cells certainly use for decimals."""
-    certain = "".join(cell for cell in set(cells) if _NUMBER.fullmatch(cell) and not _MAY_BE_THOUSANDS.fullmatch(cell))
-    return set(certain) & {".", ","}
+    distinct = set(cells)
+    return {
+        mark
+        for mark in ".,"
+        if any(mark in cell and is_number(cell) and not may_be_thousands(cell) for cell in distinct)
+    }
 
 
 def parse_number(cell: str, marks: Collection[str]) -> float:

@@ -1,5 +1,6 @@
 """Each example is a row of a table, whose columns become a vector of features."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -16,6 +17,8 @@ _PREPARATION = (
     "missing, and then, if marks_missing is true, a 1 if it is missing and else a 0. A column with categories gives a "
     "0 or 1 for each of them, where the empty one stands for a missing value."
 )
+_GENOTYPE = re.compile(r"([A-Za-z])\1", re.IGNORECASE)
+"""`AA`, `Aa` and `aa` are three categories, and not three spellings."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Number:
     @classmethod
     def of(cls, name: str, trained: np.ndarray) -> Self:
         known = trained[~np.isnan(trained)]
-        return cls(name, float(known.mean()), float(known.std()), len(known) < len(trained))
+        std = float(known.std()) if np.ptp(known) else 0.0  # Rounding gives one repeated value a tiny deviation.
+        return cls(name, float(known.mean()), std, len(known) < len(trained))
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         is_missing = np.isnan(values)
@@ -48,7 +52,8 @@ class Category:
     @classmethod
     def of(cls, name: str, trained: Sequence[str]) -> Self:
         counts = Counter("" if spelling.is_missing(cell) else cell for cell in trained)
-        return cls(name, tuple(sorted(set(spelling.commonest_spellings(counts).values()))))
+        spelt = spelling.commonest_spellings(counts)
+        return cls(name, tuple(sorted({cell if _GENOTYPE.fullmatch(cell) else usual for cell, usual in spelt.items()})))
 
     def places(self, cells: Sequence[str]) -> np.ndarray:
         """Give each cell's category, or −1 if training had no such one."""
@@ -56,6 +61,7 @@ class Category:
         found = {
             cell: known.get("" if spelling.is_missing(cell) else spelling.plain_form(cell), -1) for cell in {*cells}
         }
+        found |= {name: place for place, name in enumerate(self.categories)}
         return np.fromiter(map(found.get, cells), np.int64, len(cells))
 
     def encode(self, cells: Sequence[str]) -> np.ndarray:

@@ -44,9 +44,7 @@ class Tokenizer:
         long = [place for place, own in enumerate(tokens) if len(own) > self.max_tokens]
         for place in long:
             if hub.is_named(self.name):  # It keeps the special token that ends a text.
-                tokens[place] = _pretrained(self.name)(
-                    texts[place], truncation=True, max_length=self.max_tokens
-                ).input_ids
+                (tokens[place],) = self._by_pretrained([texts[place]], truncation=True, max_length=self.max_tokens)
             else:
                 tokens[place] = tokens[place][: self.max_tokens]
         return tokens, len(long)
@@ -56,6 +54,7 @@ class Tokenizer:
 
         A pair that is too long loses the start of its prompt, down to half the tokens, and then its response's end.
         """
+        start = None if self.name == BYTES else _pretrained(self.name).bos_token_id
         end = _END_OF_BYTES if self.name == BYTES else _pretrained(self.name).eos_token_id
         asked = self._whole([f"{prompt}\n" for prompt in prompts], with_special=True)
         answered = self._whole(responses, with_special=False)
@@ -64,7 +63,10 @@ class Tokenizer:
         for prompt, response in zip(asked, answered):
             response = response if end is None else [*response, end]
             cut += len(prompt) + len(response) > self.max_tokens
-            prompt = prompt[-max(self.max_tokens - len(response), self.max_tokens // 2) :]
+            room = max(self.max_tokens - len(response), self.max_tokens // 2)
+            if len(prompt) > room:
+                kept = [start] if prompt[0] == start else []  # A model such as Llama needs it before every text.
+                prompt = [*kept, *prompt[len(prompt) - room + len(kept) :]]
             tokens.append([*prompt, *response][: self.max_tokens])
             prompt_lengths.append(len(prompt))
         return tokens, prompt_lengths, cut
@@ -74,7 +76,11 @@ class Tokenizer:
             return [[1 + byte for byte in text.encode(errors="replace")] for text in texts]
         if self.name == WORDS:
             return [list(map(_bucket, _WORD.findall(unicodedata.normalize("NFKC", text).casefold()))) for text in texts]
-        return _pretrained(self.name)(list(texts), add_special_tokens=with_special, verbose=False).input_ids
+        return self._by_pretrained(texts, add_special_tokens=with_special, verbose=False)
+
+    def _by_pretrained(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
+        """JSON can hold half an emoji, which a pretrained tokenizer would not take."""
+        return _pretrained(self.name)([text.encode(errors="replace").decode() for text in texts], **options).input_ids
 
 
 @functools.lru_cache(2**17)
@@ -84,7 +90,7 @@ def _bucket(word: str) -> int:
 
 @functools.lru_cache(2)
 def _pretrained(name: str) -> Any:
-    return hub.load("AutoTokenizer", name)
+    return hub.load_tokenizer(name)
 
 
 def _most_tokens(name: str) -> int:

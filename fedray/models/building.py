@@ -117,10 +117,10 @@ def _from_transformers(recipe: Recipe) -> nn.Module:
     name = recipe.model.name
     options = {"dtype": torch.float32, "use_safetensors": True}
     if recipe.task == "language":
-        module = hub.load("AutoModelForCausalLM", name, **options)
+        module = hub.load_model("AutoModelForCausalLM", name, **options)
     else:
         options |= {"num_labels": recipe.classes, "ignore_mismatched_sizes": True}
-        module = hub.load("AutoModelForSequenceClassification", name, **options)
+        module = hub.load_model("AutoModelForSequenceClassification", name, **options)
     config = module.config
     config.use_cache = False
     if getattr(config, "pad_token_id", None) is None:  # A causal classifier finds each text's last token by it.

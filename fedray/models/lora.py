@@ -58,6 +58,12 @@ def _for_transformer(module: Any, recipe: Recipe) -> tuple[dict[str, Any], None]
     from transformers.pytorch_utils import Conv1D
 
     inside = {id(layer) for layer in module.base_model.modules()}
+    heads = [name for name, child in module.named_children() if id(child) not in inside and list(child.parameters())]
+    pooler = f"{module.base_model_prefix}.pooler"
+    if any(name.startswith(pooler) for name in getattr(module, "new_weights", ())):
+        # A BERT that was saved as a masked language model has none. A random one must be saved with the adapters.
+        heads.append(pooler)
+        inside -= {id(layer) for layer in module.get_submodule(pooler).modules()}
     layers = {name: layer for name, layer in module.named_modules() if id(layer) in inside}
     targets = [name for name, layer in layers.items() if isinstance(layer, Conv1D) or _is_adaptable(layer)]
     options = {
@@ -66,7 +72,6 @@ def _for_transformer(module: Any, recipe: Recipe) -> tuple[dict[str, Any], None]
     }
     if recipe.task == "language":
         return {**options, "task_type": "CAUSAL_LM"}, None
-    heads = [name for name, child in module.named_children() if id(child) not in inside and list(child.parameters())]
     return {**options, "task_type": "SEQ_CLS", "modules_to_save": heads}, None
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fedray.base import hub
+from fedray.base import hub, references
 from fedray.base.errors import InputError
 from fedray.data.settings import Data
 from fedray.models import building, lora, outputs
@@ -34,9 +34,10 @@ class Predictor(ABC):
             raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
         config = yaml_files.read(folder.config)
         self.data = validate(Data, config["data"])
-        # Predicting needs no loss and no metric, so their code need not be at hand.
-        task = {"kind": self.about["task"], **config.get("task", {})}
-        task = {key: value for key, value in task.items() if key not in ("loss", "metrics", "gamma", "tau")}
+        # Predicting needs no loss and no metric of the user's, so their code need not be at hand.
+        task = {"kind": self.about["task"], **config.get("task", {}), "metrics": ()}
+        if references.is_reference(task.get("loss") or ""):
+            del task["loss"]
         self.task = validate(Settings, {"task": task}).task.bound(Labels.of(self.about))
         self.recipe, self.module, self.preprocessing = self._rebuilt(config, weights)
         self.module.eval()

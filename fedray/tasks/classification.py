@@ -53,6 +53,8 @@ class Classification(Task):
     def bound(self, labels: Labels) -> Self:
         if labels.multi_label and self.reads_class_counts:
             raise InputError(f"task.loss: {self.loss} needs one class an example. For multi-label data, use focal.")
+        if self.reads_class_counts and type(self).losses is not Classification.losses:
+            raise InputError(f"task.loss: {self.loss} would take the place of the losses of {self.kind}. Remove it.")
         return super().bound(labels)
 
     @property
@@ -68,7 +70,8 @@ class Classification(Task):
         from fedray.tasks.losses import balanced, calibrated
 
         if class_counts is None:
-            return super().training_losses(outputs, targets)
+            # PyTorch's binary losses take only floats as labels.
+            return super().training_losses(outputs, targets.float() if self.labels.multi_label else targets)
         if self.loss == "balanced":
             return balanced(outputs, targets, class_counts)
         return calibrated(outputs, targets, class_counts, self.tau or 1)
@@ -103,6 +106,8 @@ class Classification(Task):
 
     def baseline(self, statistics: Statistics, roster: Roster) -> dict[str, float]:
         """The one answer is the commonest in training."""
+        if not {"accuracy", "balanced_accuracy"} <= statistics.keys():  # A subclass may measure other things.
+            return {}
         trained = roster.class_counts.totals
         totals = [Hits(*hits).total for hits in statistics["balanced_accuracy"]]
         if not self.labels.multi_label:
@@ -112,6 +117,8 @@ class Classification(Task):
         return {"accuracy": float(np.where(usually_present, present, absent).sum() / (present + absent).sum())}
 
     def details(self, statistics: Statistics, roster: Roster) -> tuple[dict[str, float | None], dict[str, Any]]:
+        if not {"auc", "balanced_accuracy"} <= statistics.keys():
+            return {}, {}
         recalls = Hits(*statistics["balanced_accuracy"][0]).rates
         client_accuracies = roster.class_counts.client_means(recalls)
         scored = Scored.joined(statistics["auc"])

@@ -40,6 +40,28 @@ class OwnMetric(NamedTuple):
     lower_is_better: bool
 
 
+def loss(reference: str) -> Callable[..., Tensor]:
+    function = references.resolve(reference)
+    if not callable(function) or isinstance(function, type):
+        raise InputError(
+            f"task.loss: {reference} must be a function, or an object such as CrossEntropyLoss(reduction='none')."
+        )
+    return function
+
+
+def losses_by(function: Callable[..., Tensor], outputs: Tensor, targets: Tensor, name: str) -> Tensor:
+    """Call a loss, and give one for each example. An error in it also says what it was given."""
+    try:
+        losses = function(outputs, targets)
+    except Exception as error:
+        error.add_note(
+            f"task.loss: {name} was given outputs of shape {tuple(outputs.shape)}, and labels of shape "
+            f"{tuple(targets.shape)} as {targets.dtype}."
+        )
+        raise
+    return by_example(losses, targets, name)
+
+
 def metric_name(reference: str) -> str:
     return re.sub(r"#\d+$", "", reference.rpartition(":")[2].rpartition(".")[2])
 
@@ -58,22 +80,30 @@ def metrics(named: Sequence[str], taken: Collection[str], probe: Probe | None) -
 
 def _is_lower_better(function: Any, name: str, probe: Probe | None) -> bool:
     """Go by the function's own attribute, or else by whether good predictions score lower than poor ones."""
+    tried = None if probe is None else _tried(function, name, probe)
     if hasattr(function, "lower_is_better"):
         return bool(function.lower_is_better)
     advice = f"Set {name}.lower_is_better to True or False below its definition."
-    if probe is None:
+    if tried is None:
         raise InputError(f"task.metrics: a task of your own must be told which way {name} points. {advice}")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            good, poor = (float(function(probe.targets, given)) for given in (probe.good, probe.poor))
-    except Exception as error:
-        raise InputError(
-            f"task.metrics: {name} must give one number for NumPy labels of shape {probe.targets.shape} and "
-            f"predictions of shape {probe.good.shape}, but it raised {type(error).__name__}: {error}"
-        ) from error
+    good, poor = tried
     if not (good < poor or good > poor):
         raise InputError(f"task.metrics: {name} gives {good} for good predictions, and {poor} for poor ones. {advice}")
     return good < poor
+
+
+def _tried(function: Any, name: str, probe: Probe) -> list[float]:
+    """Give a metric of the good and the poor predictions. In a run, one that always failed would only stay empty."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return [float(function(probe.targets, given)) for given in (probe.good, probe.poor)]
+    except Exception as error:
+        advice = " For classes, take predictions.argmax(1); for the second class's probability, predictions[:, 1]."
+        raise InputError(
+            f"task.metrics: {name} must give one number for NumPy labels of shape {probe.targets.shape} and "
+            f"predictions of shape {probe.good.shape}, but it raised {type(error).__name__}: {str(error).rstrip('.')}."
+            + (advice if probe.good.ndim > probe.targets.ndim else "")
+        ) from error
 
 
 def by_example(losses: Any, targets: Tensor, name: str) -> Tensor:

@@ -90,9 +90,12 @@ class Regression(Task):
 
     def baseline(self, statistics: Statistics, roster: Roster) -> dict[str, float]:
         """The one answer is the training labels' mean."""
+        if "rmse" not in statistics:  # A subclass may measure other things.
+            return {}
         sums = Sums(*statistics["rmse"].tolist())
         return {"rmse": self.labels.std * math.sqrt(sums.squared_targets / sums.examples)}
 
     def probe(self) -> Probe:
-        targets, noise = np.random.default_rng(0).uniform(-1, 1, (2, 200))
+        """All the numbers lie above the mean, so that a metric of positive labels gets only positive ones."""
+        targets, noise = np.random.default_rng(0).uniform(0, 1, (2, 200))
         return Probe(*(self.predictions(values[:, None]) for values in (targets, targets + noise / 10, noise)))

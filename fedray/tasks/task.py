@@ -131,7 +131,9 @@ class Task(Part):
         """Give a copy that knows the data's labels, and holds the user's functions, so that they travel with it."""
         task = self.model_copy()
         task._binding = _Binding(labels)
-        loss = references.resolve(self.loss) if self.loss and references.is_reference(self.loss) else None
+        if "loss" not in task.measures():
+            raise InputError(f"task.kind: the measures of {self.kind} must include loss. Add to super().measures().")
+        loss = own_code.loss(self.loss) if self.loss and references.is_reference(self.loss) else None
         metrics = own_code.metrics(self.metrics, task.measures().keys(), task.probe()) if self.metrics else {}
         task._binding = _Binding(labels, loss, metrics)
         return task
@@ -160,8 +162,10 @@ class Task(Part):
 
     def training_losses(self, outputs: Tensor, targets: Tensor, class_counts: Tensor | None = None) -> Tensor:
         """Give each example's loss as the settings choose it."""
-        losses = (self._binding.loss or self.losses)(outputs, targets)
-        return own_code.by_example(losses, targets, self.loss or self.kind)
+        if targets.is_floating_point():
+            targets = targets.to(outputs.dtype)
+        name = str(self.loss) if self._binding.loss else self.kind
+        return own_code.losses_by(self._binding.loss or self.losses, outputs, targets, name)
 
     def all_metrics(self) -> dict[str, Metric]:
         own = {

@@ -25,8 +25,8 @@ class Transform:
 
     function: Callable[..., Any]
     name: str
-    extras: tuple[str, ...]
-    """It takes these after the inputs: `labels`, `generator` (PyTorch's) or `rng` (NumPy's)."""
+    extras: dict[str, str]
+    """Each parameter after the inputs gets one of these: `labels`, `generator` (PyTorch's) or `rng` (NumPy's)."""
 
     @classmethod
     def of(cls, reference: str, needs_labels: bool) -> Transform:
@@ -34,21 +34,19 @@ class Transform:
         if not callable(function) or isinstance(function, type):
             raise InputError(f"local.transform: {reference} must be a function of a batch, or a transform object.")
         parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
-        extras = []
+        extras: dict[str, str] = {}
         for parameter in parameters[1:]:
             is_required = parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
             if parameter.name in (*_GENERATOR_NAMES, "rng"):
-                extras.append("rng" if parameter.name == "rng" else "generator")
-            elif is_required:
-                extras.append("generator" if "labels" in extras else "labels")
-            else:
-                break
-        if needs_labels and "labels" not in extras:
+                extras[parameter.name] = "rng" if parameter.name == "rng" else "generator"
+            elif is_required or parameter.name == "labels":
+                extras[parameter.name] = "generator" if "labels" in extras.values() else "labels"
+        if needs_labels and "labels" not in extras.values():
             raise InputError(
                 f"local.transform: {reference} must take and return both the inputs and their labels, so that the "
                 "two stay together."
             )
-        return cls(function, reference, tuple(extras))
+        return cls(function, reference, extras)
 
     def __call__(self, batch: Batch, seed: int, device: torch.device) -> Batch:
         """The global generators are seeded too, since torchvision's and MONAI's functions draw from them."""
@@ -60,10 +58,10 @@ class Transform:
         generator = torch.Generator(device).manual_seed(seed)
         offered = {"labels": batch.targets.clone(), "generator": generator, "rng": rng}
         with seeded(rng, device):
-            result = self.function(batch.inputs.clone(), *(offered[name] for name in self.extras))
+            result = self._applied(batch.inputs.clone(), {name: offered[what] for name, what in self.extras.items()})
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         changed = Batch(*result) if is_pair else Batch(result, batch.targets)
-        if "labels" in self.extras and batch.targets.dim() > 2 and not is_pair:
+        if "labels" in self.extras.values() and batch.targets.dim() > 2 and not is_pair:
             raise InputError(f"local.transform: {self.name} must return the images and their masks.")
         for what, before, after in zip(("inputs", "labels"), batch, changed):
             if not isinstance(after, torch.Tensor) or after.shape != before.shape:
@@ -74,3 +72,9 @@ class Transform:
             if not before.is_floating_point() and after.is_floating_point() and (after != after.round()).any():
                 raise InputError(f"local.transform: {self.name} made fractions of the {what}. Do not interpolate them.")
         return Batch(*(after.as_subclass(torch.Tensor).to(before) for before, after in zip(batch, changed)))
+
+    def _applied(self, inputs: torch.Tensor, extras: dict[str, Any]) -> Any:
+        """Torchvision takes images from 0 to 1, and its changes of colour would cut off all that is below 0."""
+        if inputs.dim() > 2 and type(self.function).__module__.startswith("torchvision."):
+            return self.function((inputs + 1) / 2, **extras) * 2 - 1
+        return self.function(inputs, **extras)

@@ -272,6 +272,24 @@ def test_an_own_task_trains_resumes_and_predicts():
     assert [key for key in run if key.startswith("test_")] == ["test_loss"]
 
 
+class Cautious(fedray.Regression):
+    """Predict a little more than the model does, and measure only the mean error."""
+
+    tau: float = 0.0
+
+    def predictions(self, outputs):
+        return super().predictions(outputs) + self.tau
+
+    def measures(self):
+        return {name: metric for name, metric in super().measures().items() if name in ("mae", "loss")}
+
+
+def test_a_subclass_keeps_its_settings_to_predict_and_may_measure_less():
+    run = train({"data": saved(stays()), "task": Cautious(tau=50), "clients": 2})
+    assert run.predict(stays())["prediction"].min() > 50
+    assert [key for key in run if key.startswith("test_")] == ["test_mae", "test_loss"]
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -1,5 +1,7 @@
 """Pretrained transformers are federated, and what they leave is loaded by plain transformers and peft."""
 
+from pathlib import Path
+
 import pandas as pd
 import peft
 import pytest
@@ -10,6 +12,7 @@ from safetensors.torch import load_file
 from task_files import notes, pairs, saved
 
 import fedray
+from fedray.data.tokens import Tokenizer
 
 BERT = "google/bert_uncased_L-2_H-128_A-2"
 PYTHIA = "EleutherAI/pythia-14m"
@@ -91,3 +94,42 @@ def test_a_model_that_reads_ahead_or_is_absent_is_refused():
     assert "must be causal" in refusal({**texts, "model": on_hub(BERT)})
     assert "512 tokens at most" in refusal({**texts, "model": on_hub(BERT), "data.max_tokens": 600})
     assert "Could not load hf/./absent" in refusal({**texts, "model": "hf/./absent"})
+
+
+def save_masked_bert(folder, layers=1):
+    """Such a model has no pooler. Its tokenizer knows a few words."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "rash", "cough", "pulse"]
+    tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": layers}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+    return tokenizer
+
+
+def test_a_pooler_that_the_base_lacks_is_saved_with_the_adapters():
+    tokenizer = save_masked_bert("masked")
+    tokenizer.save_pretrained("masked")
+    run = train({**TUNING, "data": saved(notes(40)), "model": "hf/masked", "lora.rank": 2, "rounds": 1})
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("masked", num_labels=3)
+    model = peft.PeftModel.from_pretrained(base, run.folder / "adapter").eval()
+    wanted = model(**tokenizer(["rash cough"], return_tensors="pt")).logits.softmax(1)[0].tolist()
+    assert run.predict(["rash cough"]).loc[0, ["heart", "lung", "skin"]].tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+def test_a_folder_that_is_not_whole_is_refused():
+    settings = {"data": saved(notes(40)), "clients": 2, "model": "hf/broken"}
+    save_masked_bert("broken", layers=2)
+    assert "has no tokenizer" in refusal(settings)
+    save_masked_bert("shallow").save_pretrained("broken")
+    Path("shallow/model.safetensors").replace("broken/model.safetensors")
+    assert "lack bert.encoder.layer.1" in refusal(settings)
+    Path("broken/model.safetensors").write_text("version https://git-lfs")
+    assert "not a whole file" in refusal(settings)
+
+
+def test_a_prompt_that_is_cut_keeps_the_token_that_starts_a_text():
+    tokenizer = save_masked_bert("started")
+    tokenizer.bos_token = "[CLS]"
+    tokenizer.save_pretrained("started")
+    prompt = "rash rash rash \ud83d cough"  # It has half an emoji too.
+    (tokens,), _, cut = Tokenizer(f"hf/{Path('started').absolute()}", 4).encode_pairs([prompt], ["pulse"])
+    assert (tokenizer.convert_ids_to_tokens(tokens), cut) == (["[CLS]", "cough", "[SEP]", "pulse"], 1)

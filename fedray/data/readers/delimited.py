@@ -25,7 +25,10 @@ def _grid(path: Path, lines: list[str], delimiter: str) -> Grid:
             for cells in reader:
                 yield start + reader.line_num, cells
         except csv.Error as error:
-            raise InputError(f"{path} is not a readable CSV: {error}. Look for a quote that is not closed.") from None
+            raise InputError(
+                f"{path} is not a readable CSV: {error}. Look for a quote that is not closed, or save texts that are "
+                "so long as JSON Lines."
+            ) from None
 
     # Each of the first lines is split alone, so that a stray quote in a title cannot swallow the header.
     top = [line for start in range(TITLE_LINES) for line in between(start, start + 1)]

@@ -1,6 +1,7 @@
 """A table with a label, and no files or text, has its features in all its other columns."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -21,11 +22,33 @@ MAX_ENTRIES = 2**30
 """A table's rows times its features, once categories are written out, must stay below this."""
 _PATIENT_IDS = ("patient_id", "patientid", "subject_id", "subjectid")
 _ID_NAME = re.compile(
-    r"(.*[_.])?(id|uid|uuid|mrn|nbr|ssn)|id[_.].*|index|row|no\.?|nr\.?|#|unnamed:_\d+|(last|first)_name"
+    r"""
+    (.*[_.])?(id|uid|uuid|mrn|nbr|ssn) | id[_.].*
+    | (.*[_.])?(patient|pat|pt|subject|case|record|chart|study|accession|encounter|nhs)[_.]?(no|nr|num|number|\#)\.?
+    | (patient|pat|pt|p|subject|u?subj|case|record|study|encounter)id
+    | index | row | no\.? | nr\.? | \# | unnamed:_\d+
+    | ((first|last|full|given|family|sur|fore)_?)?name | address | e_?mail | phone
+    """,
+    re.VERBOSE,
 )
 _CAMEL_ID = re.compile(r".*[a-z](Id|ID)")
-_DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d{1,2}[./]\d{1,2}[./](\d\d){1,2})([ T].*)?")
+_DATE = re.compile(
+    r"""
+    ( \d{4}[-./]\d\d?[-./]\d\d?                         # 2020-01-31
+    | \d\d?[-./]\d\d?[-./](\d\d){1,2}                   # 31.01.20
+    | \d\d?\.?[- ]?[^\W\d]{3,9}\.?[- ]?(\d\d){1,2}      # 31-Jan-20, 31JAN2020
+    | [^\W\d]{3,9}\.?[ ]\d\d?,?[ ]\d{4}                 # Jan 31, 2020
+    | (19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])   # 20200131
+    | \d\d?:\d\d(:\d\d)?[ ][AP]M | \d\d:\d\d(:\d\d)?    # 08:30
+    )([ T:].*)?
+    """,
+    re.VERBOSE,
+)
 _FEWEST_ROWS_TO_JUDGE = 20
+_MOST_LISTED_AMOUNTS = 10
+"""Up to this many different amounts with a unit, such as `5 mg` and `10 mg`, are categories."""
+_DISTINCT_SHARE_OF_IDS = 0.95
+"""A few rows may have been entered twice."""
 
 
 def read(sheets: Sheets, data: Data, task: TaskKind | None) -> TableDataset:
@@ -128,6 +151,13 @@ class _Columns:
         if empty := [one.name for one in self.features if isinstance(one, Number) and one.marks_missing]:
             yield f"Empty cells take the training mean, and are marked as missing, in {spelling.listed(empty, 30)}."
         yield from unseen_categories(self.table, self.features)
+        for title in () if "patient" in self.table.columns else self.ids:
+            cells = self._filled(title)
+            if _FEWEST_ROWS_TO_JUDGE < len(set(cells)) < len(cells):
+                yield (
+                    f"Some rows share their {title}. If it names the patient, set data.columns={{patient: {title}}}, "
+                    "so that no patient is both trained and tested on."
+                )
 
     def _named(self, key: str, titles: tuple[str, ...] | None) -> list[str]:
         own = {column_name(title): title for title in self.table.others}
@@ -143,11 +173,16 @@ class _Columns:
         cells = self.table.cells(other_key(title))
         return [cells[row] for row in self.train]
 
+    def _filled(self, title: str) -> list[str]:
+        cells = self._trained(title)
+        missing = set(filter(spelling.is_missing, set(cells)))
+        return [cell for cell in cells if cell not in missing]
+
     def _reason_to_leave_out(self, title: str) -> str:
-        cells = [cell for cell in self._trained(title) if not spelling.is_missing(cell)]
+        cells = self._filled(title)
         distinct = set(cells)
-        if cells and all(map(_DATE.fullmatch, distinct)):
-            return "they hold dates, which data.columns.features could only take as categories"
+        if 2 * sum(_DATE.fullmatch(cell) is not None for cell in distinct) > len(distinct):
+            return "they hold dates or times, which data.columns.features could only take as categories"
         is_named_id = _ID_NAME.fullmatch(column_name(title)) or _CAMEL_ID.fullmatch(title)
         is_free_text = len(distinct) > max(_FEWEST_ROWS_TO_JUDGE, len(cells) / 2) and not _is_numeric(cells)
         if is_free_text or is_named_id or len(distinct) == len(cells) > 0:
@@ -177,7 +212,8 @@ class _Columns:
                 feature = Number.of(title, self.table.numbers(other_key(title))[self.train])
             except InputError as error:
                 raise InputError(
-                    f"{error} If the column holds categories, list it in data.columns.categories."
+                    f"{error} If the column holds categories, list it in data.columns.categories; to leave it out, "
+                    "list the others in data.columns.features."
                 ) from None
             is_constant = feature.std == 0 and not feature.marks_missing
         else:
@@ -195,16 +231,25 @@ class _Columns:
 
 
 def _is_numeric(cells: list[str]) -> bool:
-    """A few cells such as `<5` or `12 mg` must not turn a column of numbers into categories."""
-    kinds = {cell: numbers.is_number(cell) for cell in set(cells) if not numbers.is_missing_number(cell)}
-    known = [kinds[cell] for cell in cells if cell in kinds]
-    return 2 * sum(known) > len(known)
+    """Cells such as `<5` or `12 mg` must not turn a column of amounts into categories."""
+    counts = {cell: count for cell, count in Counter(cells).items() if not numbers.is_missing_number(cell)}
+    plain = 0
+    by_unit: Counter[str] = Counter()
+    for cell, count in counts.items():
+        if numbers.is_number(cell):
+            plain += count
+        elif len(counts) > _MOST_LISTED_AMOUNTS and (unit := numbers.unit_of(cell)) is not None:
+            by_unit[unit] += count
+    return 2 * (plain + max(by_unit.values(), default=0)) > sum(counts.values())
 
 
 def _counts_rows(cells: list[str]) -> bool:
     """Say whether these are distinct whole numbers that are in order, lie close together, or are all long."""
-    if len(set(cells)) < max(len(cells), _FEWEST_ROWS_TO_JUDGE) or not all(cell.isdecimal() for cell in cells):
+    if len(set(cells)) < max(_DISTINCT_SHARE_OF_IDS * len(cells), _FEWEST_ROWS_TO_JUDGE):
         return False
-    values = list(map(int, cells))
-    is_long = len(set(map(len, cells))) == 1 and len(cells[0]) > 6
+    if not all(spelling.without_zero_decimals(cell).isdecimal() for cell in cells):
+        return False
+    digits = list(map(spelling.without_zero_decimals, dict.fromkeys(cells)))
+    values = list(map(int, digits))
+    is_long = len(set(map(len, digits))) == 1 and len(digits[0]) > 6
     return values == sorted(values) or max(values) - min(values) < 2 * len(values) or is_long

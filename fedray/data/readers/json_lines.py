@@ -1,6 +1,7 @@
 """In a JSON Lines file each line is an object, whose keys are the columns."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -29,4 +30,5 @@ def _text(value: Any) -> str:
     """A list of names becomes a label of several classes."""
     if isinstance(value, list):
         return "".join(f"{name}|" for name in value) or "|"
-    return "" if value is None else str(value)
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    return "" if is_missing else str(value)

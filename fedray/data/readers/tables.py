@@ -23,6 +23,8 @@ FORMATS: dict[str, Callable[[Path], list[Grid]]] = {
 }
 """For each suffix, the function that gives a file's cells. A file with any other suffix is read as a CSV."""
 _KNOWN_TITLES = {"path", "mask", "text", "prompt", "response", "label", "site", "patient", "split"}
+_UNLIKE_TITLES = {"inpatient", "in_patient", "outpatient", "out_patient", "splint"}
+"""These are spelt nearly as a known title is, but mean something else."""
 
 
 class ColumnError(InputError):
@@ -48,6 +50,10 @@ class _Header:
     @cached_property
     def names(self) -> list[str]:
         return [column_name(title) for title in self.titles]
+
+    @property
+    def known_titles(self) -> int:
+        return len(_KNOWN_TITLES.intersection(self.names))
 
     @property
     def words(self) -> int:
@@ -85,12 +91,12 @@ class Sheets:
 
     @cached_property
     def _likeliest_headers(self) -> list[_Header]:
-        """Give each grid's first line that has a known title. A later row may have a cell such as `text`."""
-        firsts: dict[int, _Header] = {}
-        for header in self.top_lines:
-            if not _KNOWN_TITLES.isdisjoint(header.names):
-                firsts.setdefault(id(header.grid), header)
-        return list(firsts.values()) or self.top_lines
+        """Give each sheet's first line with the most known titles. A later line may be one such as `Path` too."""
+        known = [header for header in self.top_lines if header.known_titles]
+        likeliest: dict[str | None, _Header] = {}
+        for header in sorted(known, key=lambda header: (-header.known_titles, header.line)):
+            likeliest.setdefault(header.grid.sheet, header)
+        return list(likeliest.values()) or self.top_lines
 
 
 class Table:
@@ -150,12 +156,24 @@ class Table:
     def numbers(self, column: str) -> np.ndarray:
         """Give a column's numbers, with NaN for a missing one."""
         title = self.titles.get(column, column)
-        return numbers.parse_numbers(self.cells(column), lambda row: f"{self.where(row)}: {title}", self._decimal_marks)
+        cells = self.cells(column)
+        return numbers.parse_numbers(cells, lambda row: f"{self.where(row)}: {title}", self._marks_in(cells))
+
+    def _marks_in(self, cells: list[str]) -> set[str]:
+        """Give the mark that one column uses for decimals, if that is certain. Its own cells are the best evidence."""
+        marks = numbers.decimal_marks(cells)
+        if not marks and any(map(numbers.may_be_thousands, set(cells))):
+            # Where points are usual, a comma in another column may only be that of a list, as in `1,2`.
+            marks = self._decimal_marks & (self._usual_marks or self._decimal_marks)
+        return marks if len(marks) == 1 else set()
+
+    @property
+    def _usual_marks(self) -> set[str]:
+        return {"."} if self.delimiter in (",", None) else set()
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        usual = {"."} if self.delimiter in (",", None) else set()
-        return numbers.decimal_marks(cell for row in self.rows for cell in row.cells.values()) or usual
+        return numbers.decimal_marks(cell for row in self.rows for cell in row.cells.values()) or self._usual_marks
 
 
 def other_key(title: str) -> str:
@@ -212,7 +230,8 @@ def _check_names(path: Path, header: _Header, wanted: dict[str, str]) -> None:
             continue
         stem = name.partition("_")[0]
         meant = [other for other in others if re.fullmatch(rf"{stem}(s|_?id|_(s|ms|sec|secs|rate|name))?", other)]
-        if near := meant or difflib.get_close_matches(name, others, 1, 0.8):
+        alike = difflib.get_close_matches(name, [other for other in others if other not in _UNLIKE_TITLES], 1, 0.8)
+        if near := meant or alike:
             raise ColumnError(
                 f"{where}: the column {near[0]} would be ignored. Name it {name}, or something unlike it."
             )
@@ -220,10 +239,11 @@ def _check_names(path: Path, header: _Header, wanted: dict[str, str]) -> None:
 
 def _rows(path: Path, header: _Header, places: dict[str, int], required: tuple[str, ...]) -> Iterator[Row]:
     width = max(place for place, name in enumerate(header.names) if name) + 1
+    may_repeat_header = header.line > 0  # The header of records or of a DataFrame is no line.
     for line, untrimmed in header.grid.below(header.line):
         cells = [cell.strip() for cell in untrimmed] + [""] * (width - len(untrimmed))
         repeats_header = all(column_name(cells[place]) == header.names[place] for place in places.values())
-        if repeats_header or not any(cells):
+        if (may_repeat_header and repeats_header) or not any(cells):
             continue
         row = Row(path, line, {column: cells[place] for column, place in places.items()})
         if header.grid.delimiter and any(cells[width:]):

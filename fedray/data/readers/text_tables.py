@@ -17,6 +17,8 @@ from fedray.data.text_data import TextDataset, TextSplit
 from fedray.data.tokens import Tokenizer
 
 PAIR = ("prompt", "response")
+_LABEL_TITLES = ("label", "labels", "label_id", "label_name")
+"""Each of these shows that the texts are to be classified, though only the first is read without `data.columns`."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,11 @@ class Texts:
 
 def read(sheets: Sheets, data: Data, reading: Reading) -> TextDataset:
     columns = data.columns or Columns()
-    has_prompts = not sheets.has(columns.text or "text") and columns.text is None
-    is_labelled = columns.label is not None or sheets.has("label")
+    names_a_pair = bool(columns.prompt or columns.response)
+    if names_a_pair and columns.text:
+        raise InputError("data.columns: name either the text, or a prompt and its response.")
+    has_prompts = names_a_pair or not (columns.text or sheets.has("text"))
+    is_labelled = columns.label is not None or any(map(sheets.has, _LABEL_TITLES))
     if has_prompts and reading.task not in (None, "language"):
         raise InputError(f"task.kind: {data.name} has prompts and responses, so its task is language. Remove the key.")
     task = reading.task or (None if is_labelled and not has_prompts else "language")
@@ -48,8 +53,15 @@ def read(sheets: Sheets, data: Data, reading: Reading) -> TextDataset:
         [] if task == "language" else list(class_notes(labelled.splits, labelled.classes, data.name, "texts"))
     )
     splits, about_splits = completed(labelled.splits, data.name, TextDataset.noun)
+    text_splits = {name: texts.of(split) for name, split in splits.items()}
+    for split, examples in text_splits.items():
+        if task == "language" and examples.lengths.max() < 2:
+            raise InputError(
+                f"{data.name}: each text of the {split} split has one token, so there is no next one to predict. "
+                f"One is on line {table.rows[examples.rows[0]].line}."
+            )
     return TextDataset(
-        splits={name: texts.of(split) for name, split in splits.items()},
+        splits=text_splits,
         classes=labelled.classes,
         notes=[*labelled.notes, *texts.notes, *about_splits, *_repeats(table, splits), *about_classes],
         settings=data,

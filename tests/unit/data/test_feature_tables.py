@@ -59,7 +59,16 @@ def test_every_way_to_save_a_table_gives_the_same_data():
         ("shuffled", lambda rows: rows * 7 % 160),
         ("chart", lambda rows: 10**7 + rows * 9973 % 100_003),
         ("person", lambda rows: [f"P-{row}" for row in rows]),
-        ("admitted", lambda rows: [f"2020-01-{1 + row % 28:02}" for row in rows]),
+        ("Case No.", lambda rows: rows // 3),
+        ("USUBJID", lambda rows: rows // 3),
+        ("Surname", lambda rows: [f"Name {row // 4}" for row in rows]),
+        ("twice", lambda rows: np.maximum(rows, 1)),
+        ("with_gaps", lambda rows: np.where(rows % 9, rows, np.nan)),
+        *[
+            ("admitted", lambda rows, form=form: pd.to_datetime(rows % 28, unit="D").strftime(form))
+            for form in ("%F", "%Y/%m/%d", "%d-%m-%Y", "%d-%b-%y", "%d%b%Y", "%b %d, %Y", "%Y%m%d", "%H:%d")
+        ],
+        ("seen", lambda rows: [f"2020-01-{row % 28:02}" if row % 28 else "pending" for row in rows]),
     ],
 )
 def test_an_id_or_a_date_is_no_feature_unless_it_is_listed(title, values):
@@ -147,3 +156,42 @@ def test_a_line_that_is_not_json_is_named():
     Path("t.jsonl").write_text(json.dumps({"age": 1, "label": "a"}) + "\n\n{'age': 2}\n")
     with pytest.raises(InputError, match="line 3: it is not JSON"):
         read("t.jsonl")
+
+
+@pytest.mark.parametrize("form", ["{} kg", "{}kg", "${}", "1{}/80", "1.0{},5", "1,0{},000"])
+def test_a_whole_column_of_amounts_with_units_is_not_taken_for_categories(form):
+    with pytest.raises(InputError, match=r"line 2: weight is .*plain number"):
+        read(saved(patients().assign(weight=[form.format(50 + row % 40) for row in range(160)])))
+
+
+def test_a_few_doses_and_many_codes_are_categories():
+    rows = range(160)
+    frame = patients().assign(
+        tablet=[f"{5 + row % 3} mg" for row in rows], room=[f"{row % 7}{'ABC'[row % 3]}" for row in rows]
+    )
+    assert [len(feature.categories) for feature in read(saved(frame)).features[-2:]] == [3, 21]
+
+
+def test_another_columns_commas_do_not_turn_thousands_into_decimals():
+    frame = patients().assign(cells=["1,500", "900"] * 80, codes=["1,2", "3,4"] * 80)
+    with pytest.raises(InputError, match="cells is '1,500', which may be thousands"):
+        read(saved(frame), data__columns={"categories": ["codes"]})
+
+
+def test_one_repeated_fraction_is_constant():
+    assert Number.of("dose", np.full(115, 0.1)).std == 0
+    assert names(read(saved(patients().assign(saline=0.1)))) == ["age", "dose", "ward"]
+
+
+def test_genotypes_are_not_spellings_of_one_category():
+    feature = Category.of("gene", ["AA", "Aa", "aa", "aa", "other", "Other"])
+    assert feature.categories == ("AA", "Aa", "Other", "aa")
+    assert feature.places(["aa", "Aa", "AA", "OTHER"]).tolist() == [3, 1, 0, 2]
+
+
+def test_inpatient_is_a_feature_and_not_a_misspelt_patient():
+    assert names(read(saved(patients().assign(inpatient=[True, False] * 80))))[-1] == "inpatient"
+
+
+def test_an_id_that_repeats_is_offered_as_the_patient():
+    assert "{patient: MRN}" in " ".join(read(saved(patients().assign(MRN=np.arange(160) // 3))).notes)

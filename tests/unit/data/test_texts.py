@@ -1,4 +1,5 @@
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -72,3 +73,29 @@ def test_an_empty_text_and_texts_that_are_cut_are_named():
         read(saved(pd.concat([notes(), pd.DataFrame({"text": [" "], "label": ["skin"]})])))
     longer = (notes()["text"].str.split().map(len) > 4).sum()
     assert f"{longer} texts are cut to 4 tokens" in " ".join(read(saved(notes()), **{"data.max_tokens": 4}).notes)
+
+
+def test_a_line_of_a_text_is_not_taken_for_the_header():
+    frame = notes()
+    frame.loc[0, "text"] = "Findings\nPath\nNone seen"
+    assert read(saved(frame)).inputs == "text"
+
+
+def test_a_record_that_reads_as_its_title_is_kept():
+    frame = pd.DataFrame({"text": ["Text", *notes()["text"]]})
+    assert sum(map(len, read(lambda: frame).splits.values())) == 91
+
+
+def test_a_named_prompt_wins_over_a_column_of_text():
+    path = saved(pairs().rename(columns={"prompt": "question"}).assign(text="both"))
+    assert read(path, **{"data.columns": {"prompt": "question"}}).has_prompts
+
+
+def test_texts_that_would_train_on_nothing_or_for_another_task_are_refused():
+    with pytest.raises(InputError, match="no column named label"):
+        read(saved(notes().rename(columns={"label": "labels"})))
+    with pytest.raises(InputError, match="no next one to predict"):
+        read(saved(pd.DataFrame({"text": list("ab" * 20)})))
+    Path("t.jsonl").write_text('{"text": "a cough"}\n{"text": NaN, "site": "lyon"}\n')
+    with pytest.raises(InputError, match="line 2: text is empty"):
+        read("t.jsonl")

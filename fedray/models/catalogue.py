@@ -6,6 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from fedray.base.errors import InputError
+from fedray.base.monai_loading import monai
 
 _CONV = {2: nn.Conv2d, 3: nn.Conv3d}
 _NORM = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
@@ -102,9 +103,8 @@ def unet(channels: int, classes: int, size: tuple[int, ...] = (96, 96)) -> nn.Mo
         raise InputError(
             f"data.patch: unet halves a patch three times, so {list(size)} will not do. Use multiples of 8, from 16."
         )
-    from monai.networks.nets import UNet
-
-    return UNet(len(size), channels, classes, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2)
+    widths = (16, 32, 64, 128)
+    return monai().networks.nets.UNet(len(size), channels, classes, widths, strides=(2, 2, 2), num_res_units=2)
 
 
 SMALL_MODELS = {"cnn": cnn, "mlp": mlp, "linear": linear, "lenet": lenet, "unet": unet}

@@ -131,10 +131,11 @@ class MaskPredictor(Predictor):
             raise InputError(f"There is no {path}. Give an image, a folder of images or a table of paths.")
         if path.is_file() and path.suffix.lower() in tables.FORMATS:
             return self._listed(path)
-        if path.is_file() or scans.is_scan(path):
+        if path.is_file():
             return CaseFiles([path], [])
         true_masks = [pair.masks for pair in case_folders.pairs_in(path)]
-        images = [image for image in Folder(path).all_images() if not any(map(image.is_relative_to, true_masks))]
+        found = Folder(path).all_volumes() if len(self.preparation.patch) == 3 else Folder(path).all_images()
+        images = [image for image in found if not any(map(image.is_relative_to, true_masks))]
         if not images:
             raise InputError(f"{path} holds no images.")
         return CaseFiles(images, [])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedray.base.monai_loading import monai
+
 _ABSENT_COUNT = 1e-8
 
 
@@ -40,9 +42,7 @@ def pixel_cross_entropy(logits: Tensor, masks: Tensor, gamma: float = 0.0) -> Te
 
 def dice_ce(logits: Tensor, masks: Tensor) -> Tensor:
     """This is MONAI's `DiceCELoss` over the foreground classes, taken for each case by itself."""
-    from monai.losses import DiceLoss
-
-    dice = DiceLoss(include_background=False, to_onehot_y=True, softmax=True, reduction="none")
+    dice = monai().losses.DiceLoss(include_background=False, to_onehot_y=True, softmax=True, reduction="none")
     return dice(logits, masks[:, None]).flatten(1).mean(1) + pixel_cross_entropy(logits, masks)
 
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from fedray.base.monai_loading import monai
 from fedray.base.parts import BadKey
 from fedray.data.case_data import CaseSplit
 from fedray.data.store import Roster
 from fedray.tasks.classification import Gamma
-from fedray.tasks.metrics import ColumnMean, Metric, mean_of_known, value_of
+from fedray.tasks.metrics import NOT_NEGATIVE, SHARE, ColumnMean, Metric, mean_of_known, value_of
 from fedray.tasks.own_code import Probe
 from fedray.tasks.task import Column, Pass, Statistics, Task
 
@@ -35,13 +36,13 @@ def whole_logits(
     device: torch.device | str = "cpu",
 ) -> Tensor:
     """Give a case's logits, as 1 × outputs × its own size. Only one window at a time is on the model's device."""
-    from monai.inferers import sliding_window_inference
     from torch.nn import functional
 
     if image.shape[1:] == patch:
         logits = model(image[None].to(device)).cpu()
     else:
-        logits = sliding_window_inference(image[None], patch, 1, model, _OVERLAP, "gaussian", sw_device=device)
+        in_windows = monai().inferers.sliding_window_inference
+        logits = in_windows(image[None], patch, 1, model, _OVERLAP, "gaussian", sw_device=device)
     if logits.shape[2:] == own_size:
         return logits
     return functional.interpolate(logits, own_size, mode="bilinear")
@@ -68,6 +69,7 @@ class Dice(Metric):
     """The statistic has a sum and a count for the cases' Dice, and then for each class's."""
 
     classes: int
+    bounds = SHARE
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         columns = range(DICE, _FIRST_CLASS + self.classes)
@@ -138,7 +140,8 @@ class Segmentation(Task):
             name: ColumnMean(column, metric.lower_is_better)
             for column, (name, metric) in enumerate(self.own_metrics.items(), _FIRST_CLASS + classes)
         }
-        return {"dice": Dice(classes), "iou": ColumnMean(IOU), "loss": ColumnMean(LOSS, lower_is_better=True), **own}
+        loss = ColumnMean(LOSS, lower_is_better=True, bounds=NOT_NEGATIVE)
+        return {"dice": Dice(classes), "iou": ColumnMean(IOU, bounds=SHARE), "loss": loss, **own}
 
     def columns(self, predictions: np.ndarray) -> list[Column]:
         classes = self.labels.classes

@@ -15,6 +15,7 @@ from fedray.tasks.kinds import Automatic
 from fedray.tasks.language import Language
 from fedray.tasks.metrics import Metric
 from fedray.tasks.regression import Regression
+from fedray.tasks.segmentation import Segmentation
 from fedray.tasks.task import Labels, Pass, Task
 
 ROWS = 40
@@ -42,11 +43,13 @@ def cases():
     numbers = rng.normal(50, 9, ROWS)
     tokens = np.where(np.arange(6) < rng.integers(1, 7, (ROWS, 1)), rng.integers(4, size=(ROWS, 6)), -100)
     own = [references.name_of(top_score)]
+    maps = rng.normal(size=(ROWS, 5, 3, 4)).astype(np.float32)
     return {
         "single label": (Classification(metrics=own).bound(FOUR), logits, labels),
         "multi-label": (Classification().bound(Labels(FOUR.classes, True)), logits, rng.integers(2, size=(ROWS, 4))),
         "regression": (Regression().bound(Labels(mean=48, std=10)), logits[:, :1], numbers),
         "language": (Language(metrics=own).bound(Labels()), rng.normal(size=(ROWS, 6, 4)).astype(np.float32), tokens),
+        "segmentation": (Segmentation(metrics=own).bound(FOUR), maps, rng.integers(5, size=(ROWS, 3, 4))),
         "own": (Huber().bound(Labels()), logits[:, :1], numbers),
     }
 
@@ -54,6 +57,8 @@ def cases():
 def observed(task, outputs, targets, rows):
     """The model is given each row's number, and answers with that row's outputs."""
     outputs, targets = torch.tensor(outputs), torch.tensor(targets)
+    if isinstance(task, Segmentation):
+        return np.stack([task.observe_case(outputs[row, None], targets[row].numpy()) for row in rows])
     return task.observe(Pass(None, lambda some: Batch(torch.tensor(some), targets[some]), outputs.__getitem__), rows)
 
 

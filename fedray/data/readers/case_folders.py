@@ -55,8 +55,10 @@ def masks_beside(folder: Path) -> Path | None:
 
 def may_be_classes(root: Path, pairs: list[Pair]) -> bool:
     """Tell whether `images` and `masks` lie in folders that could be classes, as in the COVID-19 Radiography set."""
-    above = {tuple(name for name in pair.images.parent.relative_to(root).parts if not _split(name)) for pair in pairs}
-    return len(above) > 1 and all(pair.masks.name.lower() == "masks" for pair in pairs)
+    above = {folder for pair in pairs for folder in pair.images.parents if root in folder.parents}
+    parents = {folder.parent for folder in above if not _split(folder.name)}
+    has_siblings = any(len(Folder(parent).folders) > 1 for parent in parents)
+    return has_siblings and all(pair.masks.name.lower() == "masks" for pair in pairs)
 
 
 def read(root: Path, data: Data) -> tuple[Found, list[Path], list[Path]]:
@@ -94,13 +96,14 @@ def _matched(pair: Pair) -> Iterator[tuple[Path, Path]]:
         name = spelling.tidy(scans.stem(file)).casefold()
         return [(inner, name, True), (inner, _AFFIXES.sub("", name), False)]
 
-    masks = list(Folder(pair.masks).all_images())
+    masks = list(Folder(pair.masks).all_images(volumes=True))
+    volumes = all(map(scans.is_scan, masks))  # A picture is the mask of one slice, and not of a series.
     named = defaultdict(list)
     for mask in masks:
         for key in keys(mask, pair.masks):
             named[key].append(mask)
     owners: dict[Path, Path] = {}
-    for image in Folder(pair.images).all_images():
+    for image in Folder(pair.images).all_images(volumes):
         exact, loose = keys(image, pair.images)
         found = named[exact] or named[loose]
         if not found:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import spelling
-from fedray.data.mask_values import MaskValues, brightness, name_of, unpacked, value_named
+from fedray.data.mask_values import MaskValues, brightness, name_of, packed, unpacked, value_named
 from fedray.data.readers.masks import Mask
 from fedray.data.settings import MaskSetting
 
@@ -19,6 +19,8 @@ _SMALL_NUMBERS = 32
 _FEWEST_SHADES = 4
 _NOISE = 0.15
 """Compression moves a flat area's level by at most this share of the brightest."""
+_JPEG_STEP = 32
+"""A JPEG's areas are flat only once their levels are rounded to this."""
 _MOST_SURVEYED = 1024
 
 
@@ -39,7 +41,8 @@ class _Survey:
         step = -(-len(distinct) // _MOST_SURVEYED)
         if len(self.found_in) < _MOST_SURVEYED:
             self.found_in = dict.fromkeys(distinct[::-step].tolist(), where) | self.found_in
-        flat, squares = np.unique(values[..., 1:-1, 1:-1][_is_flat(values)], return_counts=True)
+        even = packed((np.rint(unpacked(values) / _JPEG_STEP) * _JPEG_STEP).clip(max=255)) if is_jpeg else values
+        flat, squares = np.unique(even[..., 1:-1, 1:-1][_is_flat(even)], return_counts=True)
         self.flat.update(dict(zip(flat.tolist(), squares.tolist())))
         if np.count_nonzero(distinct) > 1:
             self.mixed = self.mixed or where

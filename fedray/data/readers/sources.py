@@ -59,7 +59,10 @@ def load(data: Data, reading: Reading = Reading()) -> Dataset:
         return feature_tables.read(source, data, reading.task)
     if inputs == "text":
         return text_tables.read(source, data, reading)
-    return ImageDataset.complete(_images(source, data, reading.task), data)
+    images = _images(source, data, reading.task)
+    if _could_have_masks(source, data, reading.task) and case_folders.pairs_in(source):
+        images.notes.append("The masks are not used. To segment, with those classes as sites, set task=segmentation.")
+    return ImageDataset.complete(images, data)
 
 
 def read_images(key: str, data: Data, task: TaskKind | None = None) -> Source:
@@ -113,10 +116,16 @@ def _has_masks(source: Any, data: Data, task: TaskKind | None) -> bool:
         return is_asked or (has_paths and source.has("mask") and not (columns.label or source.has("label")))
     if not (isinstance(source, Path) and source.is_dir()):
         return False
-    if is_asked or "class" in (data.layout or "") or data.legacy:
+    if is_asked or not _could_have_masks(source, data, task):
         return is_asked
     pairs = case_folders.pairs_in(source)
     return bool(pairs) and (data.layout is not None or not case_folders.may_be_classes(source, pairs))
+
+
+def _could_have_masks(source: Any, data: Data, task: TaskKind | None) -> bool:
+    """Tell whether the source is a folder, and no setting says that it holds classes."""
+    is_open = task is None and not data.legacy and "class" not in (data.layout or "")
+    return is_open and isinstance(source, Path) and source.is_dir()
 
 
 def _inputs_of(source: Any, data: Data) -> InputKind:

@@ -80,7 +80,8 @@ def _add_test_results(
     """Draw what the task has written. A user's own may have written only the sites' scores."""
     if "client_accuracy" in details:
         score_figures.add_class_results(page, details, about, clients.names)
-    score_figures.add_scores_by_class(page, details, list(about["metrics"]))
+    if len(about["classes"]) > 1:
+        score_figures.add_scores_by_class(page, details, list(about["metrics"]))
     predictions = folder.path / "predictions.csv"
     if about["task"] == "regression" and predictions.exists():
         score_figures.add_predicted_against_true(page, predictions, about["noun"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import QUICK, train
 from page_text import answer_of, figure_texts, table_of
+from segmentation_files import write_cases
 from task_files import pairs, patients, saved, short_run, stays
 
 import fedray
@@ -67,7 +68,7 @@ def test_a_regression_is_told_against_a_constant_with_its_predictions_and_its_la
     ("task", "main", "noun", "headings"),
     [
         ("language", "perplexity", "texts", ["Perplexity", "Loss and accuracy", "Timeline"]),
-        ("segmentation", "dice", "cases", ["Dice", "Loss and IoU", "Test results by class"]),
+        ("segmentation", "dice", "cases", ["Dice", "Loss and IoU", "Timeline"]),
     ],
 )
 def test_with_no_constant_a_page_goes_by_the_first_evaluation_and_has_no_mix_of_classes(
@@ -84,6 +85,14 @@ def test_with_no_constant_a_page_goes_by_the_first_evaluation_and_has_no_mix_of_
     assert "main classes" not in capsys.readouterr().out
     rows = table_of(plan.write_page(Path("plan.html")), "Clients")[1:]
     assert sum(int(row[1]) for row in rows) == len(plan.dataset.train)
+
+
+def test_a_segmentation_of_two_classes_shows_the_dice_of_each_and_counts_each_case_once():
+    run = train({**REPORTED, "data": write_cases("cases", 24, values=(0, 1, 2)), "clients": 2, "rounds": 1})
+    shares = {f"{dice:.1%}" for dice in run.details["test_dice"].values()}
+    assert shares <= set(figure_texts(PAGE)["Test results by class"])
+    sizes = [int(row[1]) for row in table_of(PAGE, "Clients")[1:]]
+    assert sum(sizes) == (run.folder / "splits.csv").read_text().count(",train,")
 
 
 def test_a_task_with_only_a_loss_is_tuned_and_has_its_pages(regression):

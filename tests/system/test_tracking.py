@@ -32,6 +32,7 @@ from task_files import notes, short_run, stays
 
 import fedray
 from fedray.runs.session import shared_session
+from fedray.tasks.regression import Regression
 from fedray.tracking import link, mirror
 
 TRACKED = {"tracking.enabled": True, "model": "mlp"}
@@ -200,19 +201,21 @@ def test_a_model_has_its_runs_name_and_scores_and_a_signature_that_refuses_nothi
             np.testing.assert_allclose(model.predict(other), run.predict(other).iloc[:, 2:])
 
 
-def त्रुटि(labels, predictions):
-    """This name has vowel signs, which Python takes and MLflow does not."""
-    return np.abs(labels - predictions).max()
+class OddlyMeasured(Regression):
+    def measures(self):
+        measures = super().measures()
+        return {**measures, "error (days)": measures["mae"]}
 
 
 def test_a_table_model_predicts_on_a_frame_and_no_row_is_uploaded(local):
-    run = train({**TRACKED, **short_run("regression"), "task.metrics": [त्रुटि]})
+    run = train({**TRACKED, **short_run("regression"), "task": OddlyMeasured})
     run_id = run["mlflow_run_id"]
     logged = local.get_run(run_id)
     description = logged.data.tags["mlflow.note.content"]
     assert description.endswith(f"Its test rmse is {run['test_rmse']:.4g} after round 2.")
     assert "task.loss" not in description
-    assert logged.data.metrics["test_त_र_ट"] == run["test_त्रुटि"] and steps(local, run_id, "val_त_र_ट") == [1, 2]
+    assert logged.data.metrics["test_error_days"] == run["test_error (days)"]
+    assert steps(local, run_id, "val_error_days") == [1, 2]
     profile = json.loads(logged.inputs.dataset_inputs[0].dataset.profile)
     assert profile == {"task": "regression", "inputs": "table", "columns": ["age", "dose", "ward"]}
     assert (run.folder / "predictions.csv").exists() and not list(Path("runs/mlflow-artifacts").rglob("*.csv"))

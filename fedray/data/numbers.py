@@ -10,7 +10,7 @@ from fedray.data import spelling
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_AMOUNT = re.compile(r"[<>≤≥$€£]?\s*[+-]?\d[\d.,' ]*(/\d+)?\s*(?P<unit>([^\W\d]|[%°$€£/])[^\s\d]{0,11}\d?)?")
+_AMOUNT = re.compile(r"[<>≤≥$€£]?\s*[+-]?\d[\d.,'’\s]*(/\d+\s*)?(?P<unit>([^\W\d]|[%°$€£/])[^\s\d]{0,11}\d?)?")
 _NO_NUMBER = re.compile(r"[-.–—]+|none|unknown|missing", re.IGNORECASE)
 
 

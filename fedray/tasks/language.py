@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from fedray.tasks.metrics import NOT_NEGATIVE, SHARE, ColumnMean, Metric, value_of
-from fedray.tasks.own_code import Probe
+from fedray.tasks.own_code import OwnMetric, Probe
 from fedray.tasks.task import Column, Pass, Task
 
 if TYPE_CHECKING:
@@ -52,11 +52,11 @@ class Language(Task):
         inputs, targets = lent.batch(rows)
         logits = lent.model(inputs)
         counts = self.weights(targets)
-        sums = [next_token(logits, targets).double().sum(1), (logits.argmax(-1) == targets).sum(1).double()]
-        columns = [counts.cpu().numpy(), *((total / counts.clamp(min=1)).cpu().numpy() for total in sums)]
-        for function, _ in self.own_metrics.values():
-            texts = ((tokens[tokens >= 0], own[tokens >= 0].softmax(-1)) for tokens, own in zip(targets, logits))
-            columns.append(np.array([value_of(function, *(part.cpu().numpy() for part in text)) for text in texts]))
+        loss = next_token(logits, targets).double().sum(1) / counts.clamp(min=1)
+        accuracy = (logits.argmax(-1) == targets).sum(1).double() / counts.clamp(min=1)
+        columns = [column.cpu().numpy() for column in (counts, loss, accuracy)]
+        for metric in self.own_metrics.values():
+            columns.append(np.array([_of_one_text(metric, *text) for text in zip(logits, targets)]))
         return np.stack(columns, axis=1)
 
     def is_finite(self, observed: np.ndarray) -> bool:
@@ -83,3 +83,10 @@ class Language(Task):
 
     def probe(self) -> Probe:
         return Probe.of_classes((200,), classes=50)
+
+
+def _of_one_text(metric: OwnMetric, logits: Tensor, targets: Tensor) -> float:
+    """Call a user's metric on the tokens that are predicted."""
+    is_predicted = targets >= 0
+    probabilities = logits[is_predicted].softmax(-1)
+    return value_of(metric.function, targets[is_predicted].cpu().numpy(), probabilities.cpu().numpy())

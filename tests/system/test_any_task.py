@@ -211,6 +211,15 @@ def test_own_metrics_are_measured_and_point_the_right_way():
     assert "test_sensitivity" in run.details["sites"]["graz"]
 
 
+def next_is_right(tokens, probabilities):
+    return np.mean(probabilities.argmax(1) == tokens)
+
+
+def test_a_language_models_own_metric_sees_only_the_predicted_tokens():
+    run = train({**short_run("language"), "task.metrics": [next_is_right], "rounds": 1, "local.lr": 1})
+    assert run["test_next_is_right"] == pytest.approx(run["test_accuracy"]) and run["test_accuracy"] > 0
+
+
 def test_own_code_is_found_beside_the_settings_and_held_to_on_a_resume():
     Path("project").mkdir()
     code = Path("project/my_own_parts.py")

@@ -86,12 +86,13 @@ def encode(table: Table, features: Sequence[Feature]) -> np.ndarray:
     """Give rows × entries."""
     if len(table.rows) * sum(map(width, features)) > MAX_ENTRIES:
         raise InputError(f"{table.path} is past the limit of {MAX_ENTRIES:,} entries. Set data.columns.features.")
-    parts = [
-        feature.encode(table.numbers(other_key(feature.name)))
-        if isinstance(feature, Number)
-        else feature.encode(table.cells(other_key(feature.name)))
-        for feature in features
-    ]
+    parts = []
+    for feature in features:
+        key = other_key(feature.name)
+        entries = (
+            feature.encode(table.numbers(key)) if isinstance(feature, Number) else feature.encode(table.cells(key))
+        )
+        parts.append(entries)
     return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
@@ -151,7 +152,11 @@ class _Columns:
         if empty := [one.name for one in self.features if isinstance(one, Number) and one.marks_missing]:
             yield f"Empty cells take the training mean, and are marked as missing, in {spelling.listed(empty, 30)}."
         yield from unseen_categories(self.table, self.features)
-        for title in () if "patient" in self.table.columns else self.ids:
+        if "patient" not in self.table.columns:
+            yield from self._possible_patients()
+
+    def _possible_patients(self) -> Iterator[str]:
+        for title in self.ids:
             cells = self._filled(title)
             if _FEWEST_ROWS_TO_JUDGE < len(set(cells)) < len(cells):
                 yield (

@@ -44,11 +44,9 @@ def open_table(
 
 def task_of_labels(table: Table) -> TaskKind:
     """Tell a regression from a classification by the labels, where they leave no doubt."""
-    cells = (
-        {cell for cell in table.cells("label") if not numbers.is_missing_number(cell)}
-        if "label" in table.columns
-        else ()
-    )
+    if "label" not in table.columns:  # Each class has a column of its own.
+        return "classification"
+    cells = {cell for cell in set(table.cells("label")) if not numbers.is_missing_number(cell)}
     if len(cells) <= _MOST_PLAIN_CLASSES or 2 * sum(map(numbers.is_number, cells)) < len(cells):
         return "classification"
     if (table.numbers("label") % 1 > 0).any():

@@ -158,7 +158,7 @@ def test_a_line_that_is_not_json_is_named():
         read("t.jsonl")
 
 
-@pytest.mark.parametrize("form", ["{} kg", "{}kg", "${}", "1{}/80", "1.0{},5", "1,0{},000"])
+@pytest.mark.parametrize("form", ["{} kg", "{}kg", "${}", "1{}/80", "1.0{},5", "1,0{},000", "{}\u00a0000"])
 def test_a_whole_column_of_amounts_with_units_is_not_taken_for_categories(form):
     with pytest.raises(InputError, match=r"line 2: weight is .*plain number"):
         read(saved(patients().assign(weight=[form.format(50 + row % 40) for row in range(160)])))

@@ -12,6 +12,7 @@ from fedray.federation.experiment import Experiment
 from fedray.reports import verdicts
 from fedray.reports.tables import largest_sites
 from fedray.reports.wording import metric_name, without_folders
+from fedray.settings import yaml_files
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
@@ -78,7 +79,7 @@ class Printed(Display):
         for site, scores in largest_sites(sites, _SITES_SHOWN).items():
             rows[f"test at {site}"] = (scores, "test")
         console().print()
-        metrics = settings.task.directions()
+        metrics = folder.about()["metrics"]  # The settings may still leave the task to the data.
         show_table(
             ["", *(_SHORT_TITLES.get(metric) or metric_name(metric) for metric in metrics)],
             [[name, *(number(row.get(f"{key}_{metric}")) for metric in metrics)] for name, (row, key) in rows.items()],
@@ -96,7 +97,8 @@ class Printed(Display):
         if result["mlflow_run_id"]:
             pairs["MLflow"] = f"run {result['mlflow_run_id']} in {places.redact(str(settings.tracking.uri))}"
         show_pairs(pairs)
-        for text in verdicts.warnings(verdicts.Outcome(result, metrics, settings.evaluate.best_by)):
+        best_by = yaml_files.read(folder.config)["evaluate"]["best_by"]
+        for text in verdicts.warnings(verdicts.Outcome(result, metrics, best_by)):
             warn(text)
 
 

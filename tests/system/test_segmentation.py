@@ -2,7 +2,10 @@
 
 import base64
 import copy
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nibabel
@@ -219,3 +222,18 @@ def test_keys_that_do_not_suit_masks_are_refused():
     assert "data.shape" in refusal({**settings, "data.shape": [16, 16, 1]})
     assert "whose task is" in refusal({"task": "segmentation"})
     assert fedray.plan({**QUICK, **settings}).dataset.task == "segmentation"
+
+
+def test_the_server_needs_no_torch_and_loading_monai_neither_reports_nor_draws():
+    script = """
+import os, random, sys
+import fedray.server.loop, fedray.tasks.segmentation
+assert "torch" not in sys.modules
+from fedray.base.monai_loading import monai
+state = random.getstate()
+monai()
+assert random.getstate() == state and os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
+"""
+    environment = {**os.environ, "DO_NOT_TRACK": "true"}  # MLflow heeds this too, so a failure sends nothing.
+    del environment["MLFLOW_DISABLE_TELEMETRY"]
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)

@@ -144,7 +144,7 @@ def _odd_scales(cases: tuple[Case, ...], files: CaseFiles, preparation: Preparat
             f"{files.image_name(deep[is_dim][0])}, are far darker than the others. Scale them alike or, if they are, "
             "say so with data.scale=[black,white]."
         )
-    if odd := [files.image_name(row) for row in deep if preparation.range_of(cases[row].kind) is None]:
+    if odd := [files.image_name(row) for row in deep.tolist() if preparation.range_of(cases[row].kind) is None]:
         yield f"These images are far brighter or darker, as if on another scale: {spelling.listed(odd, 3)}."
 
 

@@ -236,7 +236,7 @@ class Comparison:
     def _check_evaluation(self, weights):
         images, labels = self.data["val"]
         before = dict(self.outside)
-        measured = self.worker.handle(Evaluate("val", range(len(labels)), by_site=False), (weights,), Caller())
+        measured = self.worker.handle(Evaluate("val", range(len(labels)), in_full=False), (weights,), Caller())
         self.outside.update(before)
         with torch.no_grad():
             wanted = functional.cross_entropy(logits_of(self._loaded(weights).eval()(images.clone())), labels)

@@ -2,7 +2,8 @@
 
     train → message → compress → decode → score → add
 
-Decoding and scoring are the server's work, but they are done here, where the upload is.
+Decoding and scoring are the server's work, but they are done here, where the upload is. `JobRunner._send` is the route
+from the message on. A `Partial` holds the updates that have been added so far, usually as weighted sums.
 """
 
 import functools
@@ -75,7 +76,10 @@ class JobRunner:
         self.caller = caller
 
     def run(self, jobs: list[Job], aggregated: bool) -> TrainReply:
-        """The jobs come in order of falling size, and share a learning rate."""
+        """The jobs come in order of falling size, and share a learning rate.
+
+        If they are `aggregated`, all go into the coming step, so their updates are added here. Else each is sent back.
+        """
         reply = TrainReply()
         with seeded(self._stream("model noise", jobs[0]), self.trainer.network.device):
             trained, uploads = self._train(jobs)

@@ -47,7 +47,9 @@ def add_outlines(page: Page, folder: RunFolder) -> None:
         "These test cases run from the worst Dice to the best. The true outline is white and dashed, and the predicted "
         "one is in colour. A volume shows the slice through the middle of its object. Rows are as in predictions.csv."
     )
-    with page.figure("outlines", "Predicted outlines", caption, columns=len(cases), height=2.6) as axes:
+    with page.figure(
+        "outlines", "Predicted outlines", caption, columns=len(cases), height=2.6, shows_data=True
+    ) as axes:
         for ax, case in zip(axes, cases):
             height, width = case.true.shape
             extent = (-0.5, width - 0.5, height - 0.5, -0.5)

@@ -32,6 +32,8 @@ class _Figure:
     caption: str
     svg: str
     pixels: int
+    shows_data: bool
+    """Such a figure stays in the run folder: `tracking/uploads.py` cuts it out of the page that it sends."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,14 @@ class Page:
 
     @contextlib.contextmanager
     def figure(
-        self, name: str, heading: str, caption: str = "", columns: int = 1, height: float = 3.0, **options: Any
+        self,
+        name: str,
+        heading: str,
+        caption: str = "",
+        columns: int = 1,
+        height: float = 3.0,
+        shows_data: bool = False,
+        **options: Any,
     ) -> Iterator[Any]:
         """Yield a row of axes to draw on. The options go to Matplotlib's `subplots`."""
         with drawing.new_figure(self.inches, height) as figure:
@@ -92,7 +101,7 @@ class Page:
                 path.parent.mkdir(exist_ok=True)
                 path.write_bytes(contents[suffix])
         pixels = min(_PAGE_PIXELS, round(self.inches * _MAX_PIXELS_PER_INCH))
-        self.parts.append(_Figure(heading, caption, base64.b64encode(contents["svg"]).decode(), pixels))
+        self.parts.append(_Figure(heading, caption, base64.b64encode(contents["svg"]).decode(), pixels, shows_data))
 
     def table(self, heading: str, header: Sequence[str], rows: Rows, caption: str = "") -> None:
         self.parts.append(_Table(heading, caption, header, rows))

@@ -22,7 +22,7 @@ _SITES_SHOWN = 20
 
 
 class Display:
-    """This display prints nothing."""
+    """This display prints only warnings."""
 
     def start(self, experiment: Experiment, dataset: Dataset, where: str) -> None:
         pass
@@ -32,7 +32,9 @@ class Display:
         yield lambda record: None
 
     def finish(self, settings: Settings, folder: RunFolder) -> None:
-        pass
+        best_by = yaml_files.read(folder.config)["evaluate"]["best_by"]
+        for text in verdicts.warnings(verdicts.Outcome(folder.read("result.json"), folder.about()["metrics"], best_by)):
+            warn(text)
 
 
 class Printed(Display):
@@ -97,9 +99,7 @@ class Printed(Display):
         if result["mlflow_run_id"]:
             pairs["MLflow"] = f"run {result['mlflow_run_id']} in {places.redact(str(settings.tracking.uri))}"
         show_pairs(pairs)
-        best_by = yaml_files.read(folder.config)["evaluate"]["best_by"]
-        for text in verdicts.warnings(verdicts.Outcome(result, metrics, best_by)):
-            warn(text)
+        super().finish(settings, folder)
 
 
 def number(value: float | None) -> str:

@@ -18,7 +18,10 @@ def merge(model: GlobalModel, partial: Partial, experiment: Experiment) -> None:
 
 
 def add(model: GlobalModel, update: Update, discount: float, experiment: Experiment) -> None:
-    """Take in an update that its worker could not add, since only its arrival says which step it goes into."""
+    """Take in an update that its worker could not add, since only its arrival says which step it goes into.
+
+    It counts for `discount`, which falls with its staleness.
+    """
     experiment.aggregator.add(model.partial, update, discount, experiment.terms)
 
 

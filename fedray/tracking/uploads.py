@@ -29,6 +29,8 @@ _RUN_FILES = ("config.yaml", "result.json", "details.json", "report.html")
 """`splits.csv` and `predictions.csv` have a line for each patient's row, so they are never sent."""
 _CAMPAIGN_FILES = ("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex")
 _MODEL_FILES = ("config.yaml", "model.json", "model.safetensors")
+_SHOWS_DATA = re.compile(rb'<section class="data">.*?</section>', re.DOTALL)
+_LEFT_OUT = b"<section><p>Patients' images are shown only by the report in the run folder.</p></section>"
 _MODEL = "model"
 _SCRATCH_PREFIX = f"fedray-upload-{secrets.token_hex(8)}-"
 
@@ -89,7 +91,10 @@ class RunUploads:
         return get_artifact_repository(f"runs:/{self.run_id}", tracking_uri=self.client.tracking_uri)
 
     def _send_file(self, name: str) -> None:
-        self._artifacts().log_artifact(str(self.folder.path / name))
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX) as scratch:
+            content = (self.folder.path / name).read_bytes()
+            Path(scratch, name).write_bytes(_SHOWS_DATA.sub(_LEFT_OUT, content) if name.endswith(".html") else content)
+            self._artifacts().log_artifact(str(Path(scratch, name)))
 
     def _send_dataset(self) -> None:
         """Name the data, with a digest that is the same for runs on the same examples and splits. None is sent."""

@@ -166,3 +166,9 @@ def test_what_the_task_lacks_is_refused_before_anything_trains(keys, cause, regr
         else:
             fedray.compare({**file, "methods": RATES})
     assert not Path("out").exists()
+
+
+def test_the_report_that_mlflow_gets_has_no_patients_image():
+    train({**short_run("segmentation"), **REPORTED, "rounds": 1, "tracking.enabled": True, "tracking.model": False})
+    [sent] = Path("runs").rglob("report.html")
+    assert figure_texts(PAGE).keys() - figure_texts(sent).keys() == {"Predicted outlines"}

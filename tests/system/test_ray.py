@@ -51,7 +51,7 @@ def test_the_number_of_actors_changes_no_byte():
         {"rounds": 3, **{section: f"{MODELS}:{name}" for section, name in OWN_PARTS.items()}},
     ]
     cases += [{**short_run(task), **GUIDED} for task in TASKS]
-    cases += [{**short_run("table"), "task": {"loss": smoothed, "metrics": [margin]}, "local.transform": noisy}]
+    cases += [{**short_run("table"), "task.loss": smoothed, "task.metrics": [margin], "local.transform": noisy}]
     records = [[record_of(train({**case, "runtime.actors": count})) for case in cases] for count in (0, 1, 2)]
     assert records[0] == records[1] == records[2]
 

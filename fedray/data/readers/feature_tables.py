@@ -10,7 +10,7 @@ import numpy as np
 from fedray.base.errors import InputError, suggest
 from fedray.data import numbers, spelling
 from fedray.data.dataset import class_notes, completed
-from fedray.data.readers import images, listed_files, row_columns
+from fedray.data.readers import listed_files, row_columns
 from fedray.data.readers.found import Images
 from fedray.data.readers.labelling import Labelled, label
 from fedray.data.readers.tables import Sheets, Table, column_name, other_key
@@ -201,7 +201,7 @@ class _Columns:
         """Such a table was probably not meant to train on its other columns."""
         advice = "or list the other columns in data.columns.features to train on those."
         name = cells[0] if cells else ""
-        if name.lower().endswith(tuple(images.SUFFIXES)) or listed_files.names_a_file(self.table.path.parent, name):
+        if name.lower().endswith(listed_files.SUFFIXES) or listed_files.names_a_file(self.table.path.parent, name):
             raise InputError(f"{self.table.path}: {title} names files. Set data.columns={{path: {title}}}, {advice}")
         if is_free_text and np.median([len(cell.split()) for cell in cells]) > 4:
             raise InputError(f"{self.table.path}: {title} holds text. Set data.columns={{text: {title}}}, {advice}")

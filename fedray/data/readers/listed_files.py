@@ -11,7 +11,7 @@ from fedray.data.readers import images, scans
 from fedray.data.readers.tables import Row
 from fedray.data.readers.tree import Folder
 
-_SUFFIXES = (*images.SUFFIXES, *scans.SUFFIXES)
+SUFFIXES = (*images.SUFFIXES, *scans.SUFFIXES)
 
 
 def find(rows: list[Row]) -> list[Path]:
@@ -45,7 +45,7 @@ def names_a_file(root: Path, name: str) -> bool:
     if not re.fullmatch(r"[\w./-]+", name):
         return False
     places = [root, *itertools.islice((path for path in root.iterdir() if path.is_dir()), 50)]
-    return any(os.path.isfile(f"{place / name}{suffix}") for place in places for suffix in _SUFFIXES)  # noqa: PTH113
+    return any(os.path.isfile(f"{place / name}{suffix}") for place in places for suffix in SUFFIXES)  # noqa: PTH113
 
 
 class _Index:

@@ -78,9 +78,10 @@ def polyps(data):
         own = table.with_name(f"{site}.csv")
         frame[(frame["site"] == site) | (frame["split"] != "train")].to_csv(own, index=False)
         alone[site] = run("polyps", f"polyps-{site}", f"data={own}", *one_client)["test_dice"]
+    by_site = ", ".join(f"{site} {dice:.3f}" for site, dice in alone.items())
     return (
         f"Dice {federated['test_dice']:.3f} in {federated['seconds']:.0f} s; centralised {central['test_dice']:.3f}; "
-        f"alone {statistics.mean(alone.values()):.3f} ({', '.join(f'{site} {dice:.3f}' for site, dice in alone.items())})"
+        f"alone {statistics.mean(alone.values()):.3f} ({by_site})"
     )
 
 

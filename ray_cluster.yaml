@@ -15,7 +15,7 @@ auth:
 
 # One image everywhere, since nodes must agree on Ray's version and on Python's patch version.
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: rayproject/ray:2.61.0-py314-gpu
   container_name: fedray
   run_options:
     - --env RAY_AUTH_MODE=token
@@ -54,7 +54,7 @@ file_mounts:
 initialization_commands:
   - mkdir -p ~/fedray
 setup_commands:
-  - pip install "ray[default]==2.61.0" torch==2.14.1 torchvision==0.29.1 mlflow==3.19.0 numba==0.68.1 optuna==5.1.0 peft==0.22.0 timm==1.0.32 ~/source
+  - pip install "ray[default]==2.61.0" torch==2.16.0 torchvision==0.29.2 mlflow==3.19.0 numba==0.68.1 optuna==5.1.0 peft==0.22.0 timm==1.1.0 ~/source
 head_setup_commands: []
 worker_setup_commands: []
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -13,14 +13,13 @@ from fedray.data import leaks, spelling
 from fedray.data.settings import Data, InputKind, TaskKind
 from fedray.data.split import Split
 
-S = TypeVar("S", bound=Split)
 SPLITS = ("train", "guide", "val", "test")
 TEST_SHARE = 0.2
 VAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Dataset(ABC, Generic[S]):
+class Dataset[S: Split](ABC):
     splits: dict[str, S]
     """These are `train`, `guide`, `val` (the selection half) and `test`. The seed never changes them."""
     classes: tuple[str, ...]
@@ -103,7 +102,7 @@ class Dataset(ABC, Generic[S]):
         return replace(self, splits=splits)
 
 
-def completed(given: Mapping[str, S], source: str, noun: str) -> tuple[dict[str, S], list[str]]:
+def completed[S: Split](given: Mapping[str, S], source: str, noun: str) -> tuple[dict[str, S], list[str]]:
     """Cut the splits that a source lacks, and halve its validation split. Give all four, and notes."""
     splits = dict(given)
     notes = []

@@ -7,13 +7,10 @@ addition is then the same one, and the result has the same bytes.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from fedray.federation.experiment import Experiment
 from fedray.training.facts import STACK_LIMITS
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _CHEAP_TO_SEND = 1_000_000
 
@@ -26,7 +23,7 @@ class Fork:
     right: Any
 
 
-def reduce_tree(tree: Any, leaf: Callable[[Any], U], join: Callable[[U, U], U]) -> U:
+def reduce_tree[U](tree: Any, leaf: Callable[[Any], U], join: Callable[[U, U], U]) -> U:
     if isinstance(tree, Fork):
         return join(reduce_tree(tree.left, leaf, join), reduce_tree(tree.right, leaf, join))
     return leaf(tree)
@@ -37,7 +34,7 @@ def items_of(tree: Any) -> list[Any]:
     return reduce_tree(tree, list, lambda left, right: left + right)
 
 
-def cut(tree: Any, depth: int, branch: Callable[[Any], U]) -> U | Fork:
+def cut[U](tree: Any, depth: int, branch: Callable[[Any], U]) -> U | Fork:
     """Keep the top levels of a tree, and turn each branch below them into a leaf."""
     if depth and isinstance(tree, Fork):
         return Fork(cut(tree.left, depth - 1, branch), cut(tree.right, depth - 1, branch))
@@ -70,7 +67,7 @@ def stack_width(experiment: Experiment) -> int:
     return max(1, min(by_activations, by_parameters, limits.clients))
 
 
-def into_stacks(items: list[T], size: Callable[[T], int], width: int, splits_cohort: bool) -> list[list[T]]:
+def into_stacks[T](items: list[T], size: Callable[[T], int], width: int, splits_cohort: bool) -> list[list[T]]:
     """Make runs of clients in order of falling size. In a cohort that is split, none has much over half the work."""
     sides = 2 if splits_cohort else 1
     stack_count = math.ceil(len(items) / width / sides) * sides
@@ -87,7 +84,7 @@ def into_stacks(items: list[T], size: Callable[[T], int], width: int, splits_coh
     return stacks
 
 
-def balanced_tree(leaves: list[T], work: Callable[[T], int]) -> T | Fork:
+def balanced_tree[T](leaves: list[T], work: Callable[[T], int]) -> T | Fork:
     """The two sides of every fork get about the same work."""
     if len(leaves) == 1:
         return leaves[0]

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -14,7 +14,6 @@ from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings, sections
 
 SettingsSource = str | os.PathLike[str] | Mapping[str, Any] | None
-S = TypeVar("S", bound=Section)
 
 
 def read(source: SettingsSource) -> tuple[Mapping[str, Any], Path]:
@@ -34,7 +33,7 @@ def load(source: SettingsSource = None, *overrides: Mapping[str, Any] | None) ->
     return validate(Settings, tree)
 
 
-def validate(section: type[S], tree: Mapping[str, Any]) -> S:
+def validate[S: Section](section: type[S], tree: Mapping[str, Any]) -> S:
     try:
         return section.model_validate(tree)
     except ValidationError as error:

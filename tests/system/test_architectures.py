@@ -90,15 +90,17 @@ def with_adapters(model, trained):
     return adapted
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture_trains_as_in_a_plain_loop(name, lora):
+def test_an_architecture_trains_as_in_a_plain_loop(name, lora, device):
     if not LONG and (name, lora) not in QUICK:
         pytest.skip("FEDRAY_TEST_LONG=1 runs it")
     side = ARCHITECTURES[name][0]
     settings = {"local.batch_size": 8, "local.lr": 0.002, **({"lora.rank": 2} if lora else {})}
     factory = functools.partial(architecture, name)
-    comparison = Comparison(factory, (side, side, 3), [22, 14], settings, reference=lambda: copy.deepcopy(model))
+    options = {"reference": lambda: copy.deepcopy(model), "device": device}
+    comparison = Comparison(factory, (side, side, 3), [22, 14], settings, **options)
     model = factory(3, CLASSES)
     if lora:
         model = with_adapters(model, {slot.name for slot in comparison.layout.parameters})

@@ -7,18 +7,20 @@ import os
 from collections import Counter
 
 import numpy as np
+import pytest
 import random_models
 from plain_loop import Comparison
 
 COUNT = int(os.environ.get("FEDRAY_TEST_MODELS", 40))
 
 
-def outcomes_of(cases):
+def outcomes_of(cases, device="cpu"):
     """A long run goes on past a failure, and raises them all at its end."""
     outcomes, errors = [], []
     for case in cases:
         try:
-            comparison = Comparison(case.factory, case.shape, case.sizes, case.settings, outside=random_models.OUTSIDE)
+            options = {"outside": random_models.OUTSIDE, "device": device}
+            comparison = Comparison(case.factory, case.shape, case.sizes, case.settings, **options)
             outcomes.append(comparison.play(case.rounds, case.own_starts))
         except Exception as error:
             error.add_note(f"{case}\n{case.factory(channels=case.shape[-1], classes=3)}")
@@ -46,3 +48,11 @@ def test_random_models_train_as_in_a_plain_loop():
     assert np.quantile(np.concatenate([outcome.errors for outcome in outcomes]), 0.9) < 1e-3
     # The trial sees only the branches that it takes. So the guard must refuse a model before its numbers do.
     assert not {case.seed: outcome.reason for case, outcome in zip(cases, outcomes) if "in a trial" in outcome.reason}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("part", range(4))
+def test_random_models_train_on_a_gpu_as_in_a_plain_loop_on_the_cpu(part):
+    outcomes = outcomes_of(list(map(random_models.case, range(part, COUNT, 4))), "cuda")
+    print(f"\n{Counter(outcome.form for outcome in outcomes)}")
+    assert any(outcome.form != "plain" for outcome in outcomes)

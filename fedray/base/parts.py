@@ -40,6 +40,11 @@ class Need(enum.Enum):
     SGD = "each update to be a sum of gradients"
     ERROR_FEEDBACK = "what compression leaves out to be fed back"
     SINGLE_UPDATES = "to read or change each client's update"
+    GUIDE_SET = "the guide half of the validation split"
+    SHARED_MODEL = "the clients to share a model"
+    WHOLE_MODEL = "a trained global model with all its tensors"
+    LOCAL_STEP = "to take each local step in its own way"
+    SELECTION = "to choose who takes part"
 
 
 class Section(BaseModel):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveInt
 
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from fedray.tasks.task import Task
     from fedray.tracking.mirror import Status
 
-T = TypeVar("T")
 IDENTITY = "identity.json"
 MAX_RUNS = 100_000
 
@@ -263,7 +262,7 @@ class Campaign:
             entry = run_entry(settings, role.name, role.parent, role.params)
             self.session.mirror.post(replace(entry, status=status))
 
-    def taking(self, queue: deque[T]) -> Iterator[T]:
+    def taking[T](self, queue: deque[T]) -> Iterator[T]:
         """Give items to one of several threads, until there are none or the pool has been ended."""
         with contextlib.suppress(IndexError):
             while self.session.pool[1]:

@@ -7,7 +7,7 @@ import numpy as np
 from fedray.base.errors import InputError, suggest
 from fedray.base.randomness import stream
 from fedray.data import scale, spelling
-from fedray.data.dataset import Dataset, S
+from fedray.data.dataset import Dataset
 from fedray.data.image_data import ImageDataset, ImageSplit, Source
 from fedray.data.intensities import Evidence
 from fedray.data.readers import arrays, sources
@@ -78,7 +78,7 @@ def _check_kind(source: Source, dataset: ImageDataset) -> None:
         own.check(Evidence(outside.kind, is_stated=True), f"weighting.data: {source.where['train'](0)}")
 
 
-def _thinned(guide: S, weighting: Guided, classes: int) -> S:
+def _thinned[S: Split](guide: S, weighting: Guided, classes: int) -> S:
     """Keep a random part of each class, as `imbalance` and `max_samples` say."""
     guide = guide.take(stream(0, "guide thinning").permutation(len(guide)))
     strata = guide.strata

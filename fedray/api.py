@@ -43,7 +43,8 @@ def run(
         overrides: Settings that win over those.
         model: A function of `channels` and `classes` that returns a new `nn.Module`.
         data: A PyTorch dataset or an (images, labels) pair, or a dictionary of them under `train`, `val` and `test`.
-            Or a DataFrame, which is read as a table is.
+            Or a DataFrame, which is read as a table is. Or `{"clients": ...}`, with a list or a dictionary that has
+            one of those for each client, and perhaps `val` and `test` beside it.
         on_round: Called with each round's line of history. Return True to end the run there.
         quiet: Print nothing but warnings.
 

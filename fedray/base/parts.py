@@ -148,7 +148,8 @@ class Choice:
             users = [name for name, other in self.kinds.items() if key in other.model_fields]
             if users and key not in part.model_fields:
                 raise BadKey(key, f"kind {kind} would ignore this key. Remove it, or choose kind {' or '.join(users)}.")
-        return part.model_validate(values).model_copy(update={"kind": kind})
+        chosen = part.model_validate(values)
+        return chosen.model_copy(update={"kind": kind}) if "kind" in given else chosen
 
     def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
         dump = core_schema.plain_serializer_function_ser_schema(lambda part: part.model_dump(warnings=False))

@@ -2,26 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedray.base.errors import InputError
-from fedray.data import leaks, spelling
+from fedray.data import spelling
 from fedray.data.settings import Data, InputKind, TaskKind
 from fedray.data.split import Split
 
 SPLITS = ("train", "guide", "val", "test")
-TEST_SHARE = 0.2
-VAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Dataset[S: Split](ABC):
     splits: dict[str, S]
-    """These are `train`, `guide`, `val` (the selection half) and `test`. The seed never changes them."""
+    """These are `train`, `guide`, `val` (which selects) and `test`. The run's seed never changes them.
+
+    Under `data.validation=whole`, `guide` has no rows.
+    """
     classes: tuple[str, ...]
     notes: list[str]
     settings: Data
@@ -29,6 +30,8 @@ class Dataset[S: Split](ABC):
     """The labels were read for this task."""
     given: tuple[str, ...]
     """The source had these splits. Any other was cut from its training split."""
+    by_client: bool = field(default=False, kw_only=True)
+    """Whether the source gave one dataset a client. Those are then its sites."""
 
     inputs: ClassVar[InputKind]
     noun: ClassVar[str]
@@ -75,7 +78,7 @@ class Dataset[S: Split](ABC):
     def summary(self, name: str) -> dict[str, str]:
         """Give the lines about the data that are printed before training. What was left unused is in the notes."""
         train = self.train
-        sizes = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS)
+        sizes = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS if len(self.splits[split]))
         lines = {"Data": f"{name}: {sizes}", **self.describe_task()}
         if train.sites is not None:
             lines["Sites"] = counted(*np.unique(train.sites, return_counts=True))
@@ -100,22 +103,6 @@ class Dataset[S: Split](ABC):
         stores = {id(split.array): split.values for split in self.splits.values()}
         splits = {name: replace(split, array=stores[id(split.array)]) for name, split in self.splits.items()}
         return replace(self, splits=splits)
-
-
-def completed[S: Split](given: Mapping[str, S], source: str, noun: str) -> tuple[dict[str, S], list[str]]:
-    """Cut the splits that a source lacks, and halve its validation split. Give all four, and notes."""
-    splits = dict(given)
-    notes = []
-    for missing, share in (("test", TEST_SHARE), ("val", VAL_SHARE)):
-        if missing not in splits:
-            splits["train"], splits[missing] = splits["train"].cut(share, missing)
-            notes.append(f"No {missing} split was given, so {len(splits[missing]):,} training {noun} became one.")
-    for name in ("val", "test"):
-        notes += leaks.shared_patients(splits["train"].patients, splits[name].patients, name)
-    splits["guide"], splits["val"] = splits["val"].cut(0.5, "selection")
-    if not all(map(len, splits.values())):
-        raise InputError(f"{source} has too few {noun} or patients for a test split and two halves of validation.")
-    return splits, notes
 
 
 def class_notes(given: Mapping[str, Split], classes: tuple[str, ...], source: str, noun: str) -> Iterator[str]:

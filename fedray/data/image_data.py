@@ -10,7 +10,8 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import leaks, scale
-from fedray.data.dataset import Dataset, class_notes, completed
+from fedray.data.dataset import Dataset, class_notes
+from fedray.data.design import completed
 from fedray.data.scale import BYTE_RANGE, Range, Scale
 from fedray.data.settings import Data
 from fedray.data.split import Batch, Draws, Split
@@ -73,9 +74,11 @@ class ImageSplit(Split):
 
 @dataclass(frozen=True)
 class Source:
-    """The splits that the data came with: `train`, and perhaps `val` and `test`."""
+    """The splits that the data came with, or that a study's design cut: `train`, and perhaps `val` and `test`."""
 
     splits: dict[str, ImageSplit]
+    given: tuple[str, ...]
+    """The data came with these."""
     classes: tuple[str, ...]
     notes: list[str]
     scale: Scale
@@ -97,14 +100,14 @@ class ImageDataset(Dataset[ImageSplit]):
     def complete(cls, source: Source, settings: Data) -> Self:
         """Cut the splits that a source lacks."""
         about_classes = list(class_notes(source.splits, source.classes, settings.name, cls.noun))
-        splits, about_splits = completed(source.splits, settings.name, cls.noun)
+        splits, about_splits = completed(source.splits, settings, cls.noun)
         return cls(
             splits=splits,
             classes=source.classes,
             notes=[*source.notes, *_repeated_images(splits, source), *about_splits, *about_classes],
             settings=settings,
             task="classification" if splits["train"].numbers is None else "regression",
-            given=tuple(source.splits),
+            given=source.given,
             scale=source.scale,
             unrepeated_steps=source.unrepeated_steps,
         )

@@ -9,7 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from fedray.base import hub
 from fedray.base.errors import suggest
-from fedray.base.parts import BadKey, Section, Side
+from fedray.base.parts import BadKey, Need, Section, Side
+from fedray.data import spelling
 
 LEVELS = ("class", "site", "patient", "split", "any")
 """What a level of folders can stand for in `data.layout`."""
@@ -101,6 +102,17 @@ class Data(Section):
     )
     max_tokens: int | None = Field(None, ge=2, description="Cut longer texts: 512, or the model's limit if less.")
     skip_unlabelled: bool | None = Field(None, description="Leave out rows with no label, rather than refuse.")
+    split_seed: int | None = Field(
+        None, ge=0, lt=2**32, description="It draws the folds, and the splits that the source lacks. Default: 0."
+    )
+    folds: int | None = Field(None, ge=2, description="Cross-validate: cut all rows into this many folds, by patient.")
+    fold: int | None = Field(None, ge=0, description="The fold that is the test split, from 0.")
+    test_sites: tuple[str, ...] | None = Field(
+        None, description="A site, or a list of sites, that never train or validate, and are the test split."
+    )
+    validation: Literal["halves", "whole"] | None = Field(
+        None, description="`halves` (default): one selects, and one is the guide set. `whole`: all of it selects."
+    )
     legacy: bool | None = Field(
         None, description="Read labels, folders and pixels by the first release's rules. Its own runs go on under them."
     )
@@ -115,9 +127,42 @@ class Data(Section):
         """Whether each spelling is its own class, site or patient."""
         return self.labels == "verbatim" or (bool(self.legacy) and self.labels is None)
 
+    @property
+    def moves_rows(self) -> bool:
+        """Whether the study's design may put a row in another split than the source does."""
+        return bool(self.folds or self.test_sites)
+
+    def plain_name(self, name: str) -> str:
+        """Give what all the spellings of one site have in common."""
+        return name if self.is_verbatim else spelling.plain_form(name)
+
+    def without_design(self) -> Self:
+        """Give the settings for an outside source, which is never cut."""
+        return self.model_copy(update=dict.fromkeys(("split_seed", "folds", "fold", "test_sites", "validation")))
+
+    def needs(self) -> set[Need]:
+        """A site that never trains has no model of its own to be tested with."""
+        return {Need.WHOLE_MODEL} if self.test_sites else set()
+
+    def forbids(self) -> dict[Need, str]:
+        if self.validation != "whole":
+            return {}
+        return {Need.GUIDE_SET: "data.validation=whole leaves none. Remove that key, or set weighting.data."}
+
     def sheet_of(self, path: Path) -> str | None:
         """Give the sheet to read in a file that `predict` is given. Only the run's own workbook has its sheet."""
         return self.sheet if path.resolve() == Path(self.name).resolve() else None
+
+    @field_validator("split_seed", "validation", "test_sites")
+    @classmethod
+    def _default_is_unset(cls, value: Any) -> Any:
+        """A run or a comparison goes on whether or not a default is spelt out."""
+        return None if value in (0, "halves", ()) else value
+
+    @field_validator("test_sites", mode="before")
+    @classmethod
+    def _is_a_list(cls, sites: Any) -> Any:
+        return [sites] if isinstance(sites, str | int | float) else sites
 
     @field_validator("tokenizer")
     @classmethod
@@ -173,4 +218,16 @@ class Data(Section):
             raise BadKey("shape", "size is set too, and would be ignored. Keep one, and set the other to null.")
         if isinstance(self.scale, tuple) and self.scale[0] >= self.scale[1]:
             raise BadKey("scale", "black must be less than white, as in [0, 4095].")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_test_split(self) -> Self:
+        if self.folds and self.test_sites:
+            raise BadKey("test_sites", "folds is set too, and both choose the test split. Keep one.")
+        if self.folds is None and self.fold is not None:
+            raise BadKey("fold", "without data.folds this key would be ignored. Set both.")
+        if self.folds and (self.fold is None or self.fold >= self.folds):
+            raise BadKey(
+                "fold", f"choose the fold to test on, from 0 to {self.folds - 1}. A comparison's grid can run them all."
+            )
         return self

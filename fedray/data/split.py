@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +36,15 @@ class Draws(NamedTuple):
     moves: np.ndarray | None = None
     """Each row has a shift along every axis and, last, whether to mirror it."""
     seeds: np.ndarray | None = None
+
+
+class _Line(NamedTuple):
+    """Patients stand in line by the class and the site of their first rows, and otherwise at random."""
+
+    places: np.ndarray
+    """Each row's patient has this place in the line."""
+    strata: np.ndarray
+    """The patient at each place has this class."""
 
 
 @dataclass(frozen=True)
@@ -103,19 +113,32 @@ class Split:
         columns = {name: getattr(self, name) for name in _COLUMNS}
         return replace(self, **{name: column[which] for name, column in columns.items() if column is not None})
 
-    def cut(self, share: float, purpose: str) -> tuple[Self, Self]:
+    def joined(self, others: Sequence[Self]) -> Self:
+        """Give the rows of several splits of one store, in the store's order."""
+        names = [name for name in _COLUMNS if getattr(self, name) is not None]
+        columns = {name: np.concatenate([getattr(split, name) for split in (self, *others)]) for name in names}
+        return replace(self, **columns).take(np.argsort(columns["rows"]))  # type: ignore[arg-type]
+
+    def cut(self, share: float, purpose: str, seed: int = 0) -> tuple[Self, Self]:
         """Give the rest, and a share that is stratified by class and site and keeps each patient on one side."""
+        patients = self._lined_up(stream(seed, purpose))
+        taken = np.diff(np.floor(np.arange(len(patients.strata) + 1) * share + 0.5)) > 0
+        if share < 0.5:  # Training must not give up the only example of a class.
+            _, stratum, counts = np.unique(patients.strata, return_inverse=True, return_counts=True)
+            taken &= counts[stratum] > 1
+        return self.take(~taken[patients.places]), self.take(taken[patients.places])
+
+    def folds(self, count: int, seed: int) -> np.ndarray:
+        """Give each row its fold. The patients of each class and site are dealt to the folds in turn."""
+        return self._lined_up(stream(seed, "folds")).places % count
+
+    def _lined_up(self, rng: np.random.Generator) -> _Line:
         patients = np.arange(len(self)) if self.patients is None else self.patients
-        _, first, group = np.unique(patients, return_index=True, return_inverse=True)
+        _, first, patient_of_row = np.unique(patients, return_index=True, return_inverse=True)
         strata = self.strata[first]
         sites = np.zeros(len(first)) if self.sites is None else self.sites[first]
-        order = np.lexsort((stream(0, purpose).permutation(len(first)), sites, strata))
-        taken = np.zeros(len(first), bool)
-        taken[order] = np.diff(np.floor(np.arange(len(first) + 1) * share + 0.5)) > 0
-        if share < 0.5:  # Training must not give up the only example of a class.
-            _, stratum, counts = np.unique(strata, return_inverse=True, return_counts=True)
-            taken &= counts[stratum] > 1
-        return self.take(~taken[group]), self.take(taken[group])
+        order = np.lexsort((rng.permutation(len(first)), sites, strata))
+        return _Line(np.argsort(order)[patient_of_row], strata[order])
 
     def contents(self) -> list[np.ndarray]:
         """List the arrays that decide a run's numbers."""

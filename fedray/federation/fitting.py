@@ -5,6 +5,7 @@ from typing import Any
 from fedray.base import hub, references
 from fedray.base.errors import InputError
 from fedray.data.dataset import Dataset
+from fedray.data.partitions import Partition, Sites
 from fedray.models.settings import suited_models
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings
@@ -18,6 +19,9 @@ PATCHES_IN_A_BATCH = {2: 8, 3: 2}
 
 def fitted(settings: Settings, dataset: Dataset) -> Settings:
     """Settle the task, the model and the metric that picks the best round. The task then knows the data's labels."""
+    partition = settings.partition
+    if dataset.by_client and partition.model_fields_set <= Partition.model_fields.keys() - {"kind"}:
+        settings = settings.model_copy(update={"partition": Sites(**partition.model_dump(exclude_unset=True))})
     if isinstance(settings.task, Automatic):
         keys = settings.task.model_dump(exclude_defaults=True)
         settings = validate(Settings, {**dict(settings), "task": {**keys, "kind": dataset.task}})

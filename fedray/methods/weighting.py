@@ -105,6 +105,9 @@ class Guided(Weighting):
     shift: Probability = Field(0.0, description="Blur and recolour the guide set, as another lab's would differ.")
     batch_size: int = Field(256, ge=2, description="Guide images in a batch; BatchNorm uses each batch's statistics.")
 
+    def needs(self) -> set[Need]:
+        return super().needs() | ({Need.GUIDE_SET} if self.data is None else set())
+
 
 class FedVG(Guided):
     """Favour models whose validation gradient is small (Devkota et al., 2026)."""

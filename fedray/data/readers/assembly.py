@@ -6,28 +6,34 @@ from dataclasses import replace
 import numpy as np
 
 from fedray.base.errors import InputError
+from fedray.data.design import designed
 from fedray.data.image_data import ImageSplit, Source
-from fedray.data.readers import arrays, legacy_scaling, scaling, series_groups
+from fedray.data.readers import arrays, joining, legacy_scaling, scaling, series_groups
 from fedray.data.readers.found import Found
 from fedray.data.readers.labelling import label
 from fedray.data.settings import Data, TaskKind
 
 
 def assemble(found: Found, data: Data, task: TaskKind = "classification") -> Source:
-    """Apply the rules for labels, names, scale and shape to a source, and check its splits against each other."""
-    found = series_groups.kept_together(found)
+    """Apply the rules for labels, names, scale and shape to a source, and check its splits against each other.
+
+    A study's design is cut first, so that the scale follows only the rows that train.
+    """
+    found = series_groups.kept_together(joining.in_one_store(found, data) if data.moves_rows else found)
     labelled = label(found, data, task, "images")
-    splits = {name: ImageSplit(**vars(split)) for name, split in labelled.splits.items()}
-    images = {name: found.splits[name].images for name in splits}
+    given = tuple(labelled.splits)
+    cut, about_design = designed(labelled.splits, data, "images")
+    splits = {name: ImageSplit(**vars(split)) for name, split in cut.items()}
+    images = {name: found.splits[name if name in given else "train"].images for name in splits}
     if rule := images["train"].intensities:
         scaled = scaling.of_scans(splits, rule)
     elif data.legacy and data.scale is None:
         scaled = legacy_scaling.put_on_scale(splits, images)
     else:
         scaled = scaling.put_on_scale(splits, images, found.normalisation, data)
-    notes = [*labelled.notes, *scaled.notes]
+    notes = [*labelled.notes, *about_design, *scaled.notes]
     where = {name: store.where for name, store in images.items()}
-    source = Source(scaled.splits, labelled.classes, notes, scaled.scale, where, found.unrepeated_steps)
+    source = Source(scaled.splits, given, labelled.classes, notes, scaled.scale, where, found.unrepeated_steps)
     return _in_one_shape(source, data)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedray.base.errors import InputError
 from fedray.data import leaks, spelling
 from fedray.data.case_data import Case, CaseDataset, CaseSplit, Preparation, sides_text
-from fedray.data.dataset import completed
+from fedray.data.design import completed, designed
 from fedray.data.readers import case_files, case_folders, listed_files, row_columns
 from fedray.data.readers.case_files import CaseFiles, Decoded
 from fedray.data.readers.found import Images
@@ -30,7 +30,8 @@ def read(source: Sheets | Path, data: Data) -> CaseDataset:
     listed, files = _listed(source, data)
     decoded = case_files.decode(files, data)
     given = {name: _labelled(split, decoded) for name, split in listed.splits.items()}
-    splits, about_splits = completed(given, data.name, CaseDataset.noun)
+    splits, about_design = designed(given, data, CaseDataset.noun)
+    splits, about_splits = completed(splits, data, CaseDataset.noun)
     trained = [decoded.cases[row] for row in splits["train"].rows]
     channels = max(case.image.shape[-1] for case in trained)
     preparation = Preparation((*_patch(trained, data), channels), *_scale(trained, data))
@@ -43,7 +44,7 @@ def read(source: Sheets | Path, data: Data) -> CaseDataset:
     return CaseDataset(
         splits={name: _of_cases(split, decoded, preparation) for name, split in splits.items()},
         classes=decoded.masks.classes,
-        notes=[*listed.notes, *about_splits, *about_cases],
+        notes=[*listed.notes, *about_design, *about_splits, *about_cases],
         settings=data,
         task="segmentation",
         given=tuple(given),

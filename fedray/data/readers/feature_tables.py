@@ -9,7 +9,8 @@ import numpy as np
 
 from fedray.base.errors import InputError, suggest
 from fedray.data import numbers, spelling
-from fedray.data.dataset import class_notes, completed
+from fedray.data.dataset import class_notes
+from fedray.data.design import completed, designed
 from fedray.data.readers import listed_files, row_columns
 from fedray.data.readers.found import Images
 from fedray.data.readers.labelling import Labelled, label
@@ -53,14 +54,15 @@ _DISTINCT_SHARE_OF_IDS = 0.95
 
 def read(sheets: Sheets, data: Data, task: TaskKind | None) -> TableDataset:
     table, labelled = _labelled(sheets, data, task)
-    about_classes = list(class_notes(labelled.splits, labelled.classes, data.name, TableDataset.noun))
-    splits, about_splits = completed(labelled.splits, data.name, TableDataset.noun)
+    splits, about_design = designed(labelled.splits, data, TableDataset.noun)
+    about_classes = list(class_notes(splits, labelled.classes, data.name, TableDataset.noun))
+    splits, about_splits = completed(splits, data, TableDataset.noun)
     columns = _Columns(table, data.columns or Columns(), np.sort(splits["train"].rows))
     encoded = encode(table, columns.features)
     return TableDataset(
         splits={name: replace(split, array=encoded) for name, split in splits.items()},
         classes=labelled.classes,
-        notes=[*labelled.notes, *columns.notes(), *about_splits, *about_classes],
+        notes=[*labelled.notes, *columns.notes(), *about_design, *about_splits, *about_classes],
         settings=data,
         task="classification" if splits["train"].numbers is None else "regression",
         given=tuple(labelled.splits),

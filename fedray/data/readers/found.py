@@ -56,3 +56,5 @@ class Found:
     normalisation: Normalisation | None = None
     unrepeated_steps: tuple[str, ...] = ()
     """These steps of a Dataset's transform cannot be applied to a further image file."""
+    by_client: bool = False
+    """Whether it was given as one dataset a client."""

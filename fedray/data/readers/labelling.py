@@ -1,13 +1,14 @@
 """The rules for labels, sites and patients are applied here, to every source and every kind of example."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import spelling
+from fedray.data.design import is_of_test_sites
 from fedray.data.labels import LabelReader, Labels, as_text
 from fedray.data.readers.found import Found, Raw
 from fedray.data.settings import Data, TaskKind
@@ -57,13 +58,18 @@ def label(found: Found, data: Data, task: TaskKind, noun: str) -> Labelled:
     return Labelled(splits, labels.classes, [*found.notes, *labels.notes, *site_notes, *patient_notes])
 
 
-def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data, task: TaskKind, noun: str) -> Labels:
-    columns = [_flat_labels(raw) for raw in raws.values()]
+def joined_labels(raws: Iterable[Raw], whose: str) -> np.ndarray:
+    """Put labels one after another, as text if any are. A message says `whose` they are."""
+    columns = [_flat_labels(raw) for raw in raws]
     if len({column.shape[1:] for column in columns}) > 1:
-        raise InputError(f"{data.name}: the splits' labels have different numbers of columns.")
+        raise InputError(f"{whose} labels have different numbers of columns.")
     if any(column.dtype.kind in "US" for column in columns):
         columns = [as_text(column) for column in columns]
-    values = np.concatenate(columns)
+    return np.concatenate(columns)
+
+
+def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data, task: TaskKind, noun: str) -> Labels:
+    values = joined_labels(raws.values(), f"{data.name}: the splits'")
 
     def where(place: int) -> str:
         for raw in raws.values():
@@ -73,6 +79,12 @@ def _labels(raws: dict[str, Raw], names: Sequence[str] | None, data: Data, task:
         raise IndexError(place)
 
     in_train = np.arange(len(values)) < len(raws["train"].rows)
+    sites = raws["train"].sites
+    if task == "regression" and data.test_sites and sites is not None:
+        # The deciles decide cuts and partitions, in which a test site has no say. Classes come from all sites.
+        is_tested = is_of_test_sites(sites, data)
+        if not is_tested.all():
+            in_train[: len(sites)] = ~is_tested
     reader = LabelReader(data, in_train, where, noun)
     return reader.read_numbers(values) if task == "regression" else reader.read(values, names)
 

@@ -1,8 +1,7 @@
 """Data that a user's function returns: PyTorch datasets, or pairs of arrays."""
 
 import math
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +10,11 @@ from PIL import Image
 
 from fedray.base.errors import InputError
 from fedray.base.terminal import progress_bar
-from fedray.data import cache, spelling
+from fedray.data import spelling
 from fedray.data.labels import as_text
-from fedray.data.readers import images, npz, stacking, torch_datasets
+from fedray.data.readers import clients, images, joining, stacking, torch_datasets
 from fedray.data.readers.arrays import as_array, channels_last
+from fedray.data.readers.clients import Portion
 from fedray.data.readers.found import SPLIT_NAMES, Found, Images, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.stacking import Stack
@@ -28,35 +28,50 @@ _LABEL_KEYS = ("label", "labels", "target", "y")
 _ITEMS_READ_FIRST = 16
 
 
-def read(given: Any, data: Data) -> Found:
-    """Read one dataset, a tuple (train, test) or (train, val, test), or a dictionary with those keys."""
-    datasets = _splits(given, data.name)
-    names = {split: f"{data.name}, {split}" for split in datasets}
-    readers = {split: _Items(names[split], one, data) for split, one in datasets.items() if not _is_pair(one)}
+def splits_of(given: Any, name: str) -> dict[Portion, Any]:
+    """Name one dataset, or those of a tuple (train, test) or (train, val, test), or of a dictionary with those keys."""
+    if not isinstance(given, Mapping):
+        given = _as_items(given)
+        is_several = isinstance(given, tuple | list) and len(given) in _IN_ORDER and not _is_pair(given)
+        given = dict(zip(_IN_ORDER[len(given)], given)) if is_several else {"train": given}
+    if unknown := [key for key in given if str(key).lower() not in SPLIT_NAMES]:
+        raise InputError(
+            f"{name} returned a split named {unknown[0]!r}. Use train, val and test. One dataset a client goes under "
+            "the key clients."
+        )
+    return {Portion(SPLIT_NAMES[str(key).lower()]): one for key, one in given.items() if one is not None}
+
+
+def read(portions: Mapping[Portion, Any], data: Data) -> Found:
+    """Read each dataset or pair, and match their classes."""
+    datasets = {portion: _as_items(one) for portion, one in portions.items()}
+    names = {portion: f"{data.name}, {portion}" for portion in datasets}
+    readers = {portion: _Items(names[portion], one, data) for portion, one in datasets.items() if not _is_pair(one)}
     stacks = _stacks(readers, data)
     raws = {
-        split: readers[split].raw(stacks[split]) if split in readers else _from_pair(names[split], dataset, data)
-        for split, dataset in datasets.items()
+        portion: readers[portion].raw(stacks[portion]) if portion in readers else _from_pair(names[portion], one, data)
+        for portion, one in datasets.items()
     }
     unused = dict.fromkeys(key for reader in readers.values() for key in reader.unused_keys)
     notes = [f"These parts of the items are not used: {spelling.listed(unused)}. See data.columns."] if unused else []
-    if "train" not in readers:
-        titles = {split: _titles(one[1]) for split, one in datasets.items() if split not in readers}
-        classes = titles.get("train")
-        raws = {split: _in_order_of(classes, raw, titles.get(split)) for split, raw in raws.items()}
-        return Found(raws, classes, notes)
+    trained = _training(readers)
+    if not trained:
+        titles = {portion: _titles(one[1]) for portion, one in datasets.items() if portion not in readers}
+        classes = _all_titles(_training(titles).values())
+        raws = {portion: _in_order_of(classes, raw, titles.get(portion)) for portion, raw in raws.items()}
+        return Found(_by_split(raws, data), classes, notes)
 
-    train = readers["train"]
-    steps = () if data.legacy else torch_datasets.unrepeated_steps(train.dataset)
+    every_step = (step for reader in trained.values() for step in torch_datasets.unrepeated_steps(reader.dataset))
+    steps = () if data.legacy else tuple(dict.fromkeys(every_step))
     if steps:
         notes.append(f"predict will take no image files, since it cannot repeat {spelling.listed(steps)} on them.")
-    if raws["train"].labels.dtype.kind == "U":
+    if all(raws[portion].labels.dtype.kind == "U" for portion in trained):
         classes = None
     elif data.labels == "numbers" or (data.legacy and data.labels is None):
-        classes = train.own_names
+        classes = next(iter(trained.values())).own_names
     else:
         raws, classes = _matched_by_name(raws, readers)
-    return Found(raws, classes, notes, _shared_normalisation(readers, data), steps)
+    return Found(_by_split(raws, data), classes, notes, _shared_normalisation(readers, data), steps)
 
 
 def item_image(item: Any, where: str, data: Data) -> np.ndarray:
@@ -83,50 +98,78 @@ def _checked_key(item: Mapping[str, Any], key: str, where: str) -> str:
     return key
 
 
-def _shared_normalisation(readers: dict[str, "_Items"], data: Data) -> Normalisation | None:
-    """Give the statistics of the training split's transform, and refuse a split whose transform has others."""
-    trained = torch_datasets.normalisation(readers["train"].dataset)
-    for split, reader in readers.items():
-        own = torch_datasets.normalisation(reader.dataset)
-        if trained and own and not trained.is_like(own) and data.scale is None and not data.legacy:
-            raise InputError(
-                f"{data.name}: the {split} images are normalised with mean {own.mean} and std {own.std}, but the "
-                f"training images with {trained.mean} and {trained.std}. Normalise them alike, or set "
-                "data.scale=normalised to use both as they are."
-            )
-    return trained
+def _training[T](by_portion: Mapping[Portion, T]) -> dict[Portion, T]:
+    return {portion: value for portion, value in by_portion.items() if portion.split == "train"}
 
 
-def _matched_by_name(raws: dict[str, Raw], readers: dict[str, "_Items"]) -> tuple[dict[str, Raw], Names | None]:
-    """Give the splits with names for labels, where their datasets have names, and the order of the classes."""
-    train = readers["train"]
-    train_names = train.names_of_items()
-    if train_names is None:
+def _shared_normalisation(readers: dict[Portion, "_Items"], data: Data) -> Normalisation | None:
+    """Give the statistics of the training images' transform, and refuse a dataset whose transform has others."""
+    statistics = {portion: torch_datasets.normalisation(reader.dataset) for portion, reader in readers.items()}
+    first, trained = next(iter(_training(statistics).items()))
+    if trained is None:
+        return None
+    unlike = {portion: own for portion, own in statistics.items() if own and not trained.is_like(own)}
+    if unlike and data.scale is None and not data.legacy:
+        portion, own = next(iter(unlike.items()))
+        raise InputError(
+            f"{data.name}: the {portion} images are normalised with mean {own.mean} and std {own.std}, but the "
+            f"{'training' if first.client is None else first} images with {trained.mean} and {trained.std}. Normalise "
+            "them alike, or set data.scale=normalised to use both as they are."
+        )
+    return None if _training(unlike) else trained
+
+
+def _matched_by_name(
+    raws: dict[Portion, Raw], readers: dict[Portion, "_Items"]
+) -> tuple[dict[Portion, Raw], Names | None]:
+    """Give the datasets with names for labels, where they have names, and the order of the classes."""
+    trained = {portion: names for portion, reader in _training(readers).items() if (names := reader.names_of_items())}
+    if not trained:
         return raws, None
+    train_names = [names for own in trained.values() for names in own]
     classes = train_names[0]
-    has_a_column_a_class = raws["train"].labels.size > len(train_names)
+    has_a_column_a_class = any(raws[portion].labels.size > len(names) for portion, names in trained.items())
     has_repeated_names = len(set(classes)) < len(classes)
+    clients_agree = len(trained) == 1 or _are_alike(train_names)
     if has_a_column_a_class or has_repeated_names:
+        if not clients_agree:
+            raise InputError(
+                f"{readers[next(iter(trained))].name} and another client list different classes. Give all the same "
+                "list, or set data.labels=numbers if their labels mean the same."
+            )
         return raws, classes
 
-    named = {"train": _named(raws["train"], train_names)}
-    for split in (split for split in raws if split != "train"):
-        names = readers[split].names_of_items() if split in readers else None
-        if names is None or not _all_have_names(raws[split], names):
-            names = [classes] * len(raws[split].rows)
-        named[split] = _named(raws[split], names)
-    is_part_or_join = train.own_names is None and not torch_datasets.class_names(train.dataset, train.label_key)
-    return named, _occurring(named["train"].labels, train_names) if is_part_or_join else classes
+    named = {}
+    for portion, raw in raws.items():
+        own = trained.get(portion) or (readers[portion].names_of_items() if portion in readers else None)
+        if own is None or (portion not in trained and not _all_have_names(raw, own)):
+            if not clients_agree and raw.labels.dtype.kind != "U":
+                raise InputError(
+                    f"{raw.images.where(0)} has a class number with no name, and the clients number their classes "
+                    "differently. Label it by name, or set data.labels=numbers if the numbers mean the same."
+                )
+            own = [classes] * len(raw.rows)
+        named[portion] = _named(raw, own)
+    if clients_agree and not any(readers[portion].is_part_or_join for portion in trained):
+        return named, classes
+    occurring = {label for raw in _training(named).values() for label in raw.labels.ravel().tolist()}
+    return named, tuple(name for name in classes if name in occurring) if _are_alike(train_names) else ()
 
 
-def _splits(given: Any, name: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        given = _as_items(given)
-        is_several = isinstance(given, tuple | list) and len(given) in _IN_ORDER and not _is_pair(given)
-        given = dict(zip(_IN_ORDER[len(given)], given)) if is_several else {"train": given}
-    if unknown := [key for key in given if str(key).lower() not in SPLIT_NAMES]:
-        raise InputError(f"{name} returned a split named {unknown[0]!r}. Use train, val and test.")
-    return {SPLIT_NAMES[str(key).lower()]: _as_items(one) for key, one in given.items() if one is not None}
+def _by_split(raws: dict[Portion, Raw], data: Data) -> dict[str, Raw]:
+    """Join the clients' portions of each split."""
+    splits = {}
+    by_client: dict[str, dict[str, Raw]] = {}
+    for portion, raw in raws.items():
+        if portion.client is None:
+            splits[portion.split] = raw
+        else:
+            clients.check_one_site(() if raw.sites is None else np.unique(raw.sites), portion, data)
+            by_client.setdefault(portion.split, {})[portion.client] = raw
+    splits |= {split: joining.as_sites(own, data) for split, own in by_client.items()}
+    if by_client and "val" in splits and (sites := splits["val"].sites) is not None:
+        clients.check_validating_sites(np.unique(sites), raws, data)
+    return splits
 
 
 def _is_pair(given: Any) -> bool:
@@ -149,6 +192,12 @@ def _titles(labels: Any) -> Names | None:
     """Give the titles of a data frame that has a column for each class."""
     columns = tuple(map(str, getattr(labels, "columns", ())))
     return columns if len(columns) > 1 else None
+
+
+def _all_titles(trained: Iterable[Names | None]) -> Names | None:
+    """Give the first training set's titles, and then any that only later clients have."""
+    first, *later = [titles for titles in trained if titles] or [()]
+    return (*first, *dict.fromkeys(title for titles in later for title in titles if title not in first)) or None
 
 
 def _in_order_of(classes: Names | None, raw: Raw, titles: Names | None) -> Raw:
@@ -190,6 +239,11 @@ class _Items:
     def label_key(self) -> str | None:
         return self.label_keys[0] if self.label_keys else None
 
+    @property
+    def is_part_or_join(self) -> bool:
+        """Whether the names of its classes are those of other datasets, some of which may not occur in it."""
+        return self.own_names is None and not torch_datasets.class_names(self.dataset, self.label_key)
+
     def where(self, row: int) -> str:
         return f"{self.name} item {row}"
 
@@ -198,7 +252,7 @@ class _Items:
         count = len(self.dataset)
         first = [self._read(row) for row in range(min(count, _ITEMS_READ_FIRST))]
         form = form or _common_form([Form(pixels.shape, pixels.dtype) for pixels in first], self.data)
-        stack = Stack(_allocate(self.name, (count, *form.shape), form.dtype), self.where)
+        stack = Stack(joining.allocate(self.name, (count, *form.shape), form.dtype), self.where)
         with progress_bar(f"Reading {self.name}", count) as advance:
             for row in range(count):
                 stack.put(row, first[row] if row < len(first) else self._read(row))
@@ -260,14 +314,16 @@ class _Items:
         return labels if len(labels) > 1 else labels[0]
 
 
-def _stacks(readers: dict[str, _Items], data: Data) -> dict[str, Stack]:
-    """Read each dataset, and read it again only if later items or other splits call for another form."""
-    stacks = {split: reader.stack() for split, reader in readers.items()}
-    every_form = [form for stack in stacks.values() for form in stack.forms]
-    for split, stack in stacks.items():
-        wanted = Form(_common_form(every_form, data).shape, _common_form(stack.forms, data).dtype)
+def _stacks(readers: dict[Portion, _Items], data: Data) -> dict[Portion, Stack]:
+    """Read each dataset, and read it again only if later items or other datasets call for another form."""
+    stacks = {portion: reader.stack() for portion, reader in readers.items()}
+    if not stacks:
+        return stacks
+    shape = _common_form([form for stack in stacks.values() for form in stack.forms], data).shape
+    for portion, stack in stacks.items():
+        wanted = Form(shape, _common_form(stack.forms, data).dtype)
         if stack.form != wanted:
-            stacks[split] = readers[split].stack(wanted)
+            stacks[portion] = readers[portion].stack(wanted)
     return stacks
 
 
@@ -294,12 +350,8 @@ def _named(raw: Raw, names: list[Names]) -> Raw:
     return replace(raw, labels=np.array(texts))
 
 
-def _occurring(labels: np.ndarray, names: list[Names]) -> Names:
-    """Give the classes of a part, or of a join, of datasets: those that occur, in the order that the datasets share."""
-    occurring = set(labels.tolist())
-    if any(own is not names[0] and own != names[0] for own in names):
-        return ()
-    return tuple(name for name in names[0] if name in occurring)
+def _are_alike(names: list[Names]) -> bool:
+    return all(own is names[0] or own == names[0] for own in names)
 
 
 def _plain(value: Any) -> Any:
@@ -327,12 +379,3 @@ def _cell(value: Any) -> str:
     if isinstance(value, bool | int | float | bytes):
         return str(as_text(np.array([value]))[0])
     return "" if value is None else str(value)
-
-
-def _allocate(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    cache.check_room(name, size)
-    if size <= npz.IN_MEMORY_BYTES:
-        return np.empty(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))

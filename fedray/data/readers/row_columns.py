@@ -79,6 +79,8 @@ def found_in(
 
     def gather(rows: np.ndarray) -> Raw:
         site, patient, path = (None if column is None else column[rows] for column in (sites, patients, listed))
+        if site is not None and splits[rows[0]] != "train" and (site == "").all():
+            site = None  # A validation or test split may belong to no site.
         return Raw(store, rows, labels[rows], site, patient, path)
 
     classes = _class_columns(data.columns or Columns())

@@ -1,6 +1,7 @@
 """`data.name` leads to a reader. A new format of table is listed in `tables.FORMATS`, and any other in `READERS`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from fedray.data.image_data import ImageDataset, Source
 from fedray.data.readers import (
     case_folders,
     cases,
+    clients,
     feature_tables,
     folders,
     label_tables,
@@ -51,6 +53,11 @@ _KEYS: dict[_Holding, tuple[str, ...]] = {
 def load(data: Data, reading: Reading = Reading()) -> Dataset:
     """Read a run's data, and cut the splits that it lacks."""
     source = _opened("data.name", data)
+    dataset = _read(source, data, reading)
+    return dataset if isinstance(source, Path) else replace(dataset, by_client=source.by_client)
+
+
+def _read(source: Any, data: Data, reading: Reading) -> Dataset:
     inputs: _Holding = "cases" if _has_masks(source, data, reading.task) else _inputs_of(source, data)
     _check_suits(inputs, data, reading.task)
     if inputs == "cases":
@@ -67,12 +74,12 @@ def load(data: Data, reading: Reading = Reading()) -> Dataset:
 
 def read_images(key: str, data: Data, task: TaskKind | None = None) -> Source:
     """Read labelled images with only the splits that they have. `key` is the setting that a message names."""
-    return _images(_opened(key, data), data, task)
+    return _images(_opened(key, data), data.without_design(), task)
 
 
 def read_alike(key: str, name: str, dataset: Dataset) -> Labelled:
     """Read another source as a dataset of cases, features or text was read, and prepare its rows in the same way."""
-    data = dataset.settings.model_copy(update={"name": name, "sheet": None})
+    data = dataset.settings.without_design().model_copy(update={"name": name, "sheet": None})
     source = _opened(key, data)
     if isinstance(dataset, CaseDataset):
         if not _has_masks(source, data, "segmentation"):
@@ -92,8 +99,7 @@ def _opened(key: str, data: Data) -> Any:
     if named.is_named(data.name):
         return named.read(data.name, data.root, data.size)
     if references.is_reference(data.name) and not path.exists():
-        given = references.resolve(data.name)()
-        return Sheets.of_frame(given) if tables.is_frame(given) else objects.read(given, data)
+        return _of_objects(references.resolve(data.name)(), data)
     if not path.exists():
         advice = "Check the path." if path.suffix else suggest(path.name, named.names())
         raise InputError(f"{key}: {path.name} is not a known data set, and there is no {path}. {advice}")
@@ -103,6 +109,17 @@ def _opened(key: str, data: Data) -> Any:
         return Sheets.of_file(path)
     suffixes = ", ".join([*READERS, *tables.FORMATS])
     raise InputError(f"{key}: cannot read {path}. Give a folder, module:function, or one of {suffixes}.")
+
+
+def _of_objects(given: Any, data: Data) -> Sheets | Found:
+    if tables.is_frame(given):
+        return Sheets.of_frame(given)
+    if not clients.is_by_client(given):
+        return objects.read(objects.splits_of(given, data.name), data)
+    portions = clients.portions_of(given, data)
+    if any(map(tables.is_frame, portions.values())):
+        return clients.as_one_table(portions, data)
+    return replace(objects.read(portions, data), by_client=True)
 
 
 def _has_masks(source: Any, data: Data, task: TaskKind | None) -> bool:

@@ -67,6 +67,8 @@ class Sheets:
 
     path: Path
     grids: list[Grid]
+    by_client: bool = False
+    """Whether it was given as one DataFrame a client."""
 
     @classmethod
     def of_file(cls, path: Path) -> Self:

@@ -6,7 +6,8 @@ import numpy as np
 
 from fedray.base.errors import InputError
 from fedray.data import tokens
-from fedray.data.dataset import class_notes, completed
+from fedray.data.dataset import class_notes
+from fedray.data.design import completed, designed
 from fedray.data.readers import row_columns
 from fedray.data.readers.found import Images
 from fedray.data.readers.labelling import Labelled, label
@@ -49,13 +50,12 @@ def read(sheets: Sheets, data: Data, reading: Reading) -> TextDataset:
         raise InputError("data.tokenizer: a language model cannot predict hashed words. Use bytes, or hf/NAME.")
     tokenizer = Tokenizer.of(name, data.max_tokens)
     texts = tokenised(table, tokenizer, task)
-    about_classes = (
-        [] if task == "language" else list(class_notes(labelled.splits, labelled.classes, data.name, "texts"))
-    )
-    splits, about_splits = completed(labelled.splits, data.name, TextDataset.noun)
+    splits, about_design = designed(labelled.splits, data, TextDataset.noun)
+    about_classes = [] if task == "language" else list(class_notes(splits, labelled.classes, data.name, "texts"))
+    splits, about_splits = completed(splits, data, TextDataset.noun)
     text_splits = {name: texts.of(split) for name, split in splits.items()}
     for split, examples in text_splits.items():
-        if task == "language" and examples.lengths.max() < 2:
+        if task == "language" and len(examples) and examples.lengths.max() < 2:
             raise InputError(
                 f"{data.name}: each text of the {split} split has one token, so there is no next one to predict. "
                 f"One is on line {table.rows[examples.rows[0]].line}."
@@ -63,7 +63,7 @@ def read(sheets: Sheets, data: Data, reading: Reading) -> TextDataset:
     return TextDataset(
         splits=text_splits,
         classes=labelled.classes,
-        notes=[*labelled.notes, *texts.notes, *about_splits, *_repeats(table, splits), *about_classes],
+        notes=[*labelled.notes, *texts.notes, *about_design, *about_splits, *_repeats(table, splits), *about_classes],
         settings=data,
         task=task,
         given=tuple(labelled.splits),

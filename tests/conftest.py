@@ -5,6 +5,8 @@ import torch
 from helpers import NO_REPORTING
 
 os.environ.update(NO_REPORTING)
+# The hub's client overflows on a timeout of more than 24 days, which a machine may have set to mean "never".
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "FEDRAY_DATA", "FEDRAY_HOME"):
     os.environ.pop(name, None)
 

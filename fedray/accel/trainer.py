@@ -59,6 +59,7 @@ class _Loop:
         self.stack = Stack(trainer.lender, Mode.TRAIN, capacity)
         self.optimiser = Optimiser(self.stack, local)
         self.loss_sums = torch.zeros(capacity, device=trainer.network.device)
+        self.square_sums = torch.zeros_like(self.loss_sums)
         self.recordings = Recordings(self.stack, trainer.steps_before_recording)
         replayed = STACK_LIMITS[facts.device].replayed_activations if trainer.lender.form.replays else 0
         self.most_replayed_samples = replayed // facts.activations
@@ -70,10 +71,13 @@ class _Loop:
         most_rows = local.step_count(largest) * min(local.batch_size, largest)
         samples = np.zeros(len(jobs))
         self.loss_sums.zero_()
+        self.square_sums.zero_()
 
         def take_step(inputs: Tensor, targets: Tensor, counts: Tensor | None, class_counts: Tensor | None) -> None:
             losses = feed.losses(self.stack.forward(inputs, counts), targets, class_counts)
-            self._step(client_means(losses, counts), len(inputs) if counts is None else counts)
+            real = len(inputs) if counts is None else counts
+            self.square_sums[: losses.shape[1]].add_(client_means(losses.detach().square(), counts) * real)
+            self._step(client_means(losses, counts), real)
 
         deferred_rows = most_rows if self.optimiser.is_bare_sgd(corrections) else None
         with stack.holding([job.start for job in jobs], deferred_rows):
@@ -92,7 +96,9 @@ class _Loop:
                 stack.count_step(rows)
                 self.trainer.steps_taken += 1
                 samples[:clients] += step.counts
-        return _TrainedStack(stack, self.loss_sums[: len(jobs)].cpu().numpy() / np.maximum(samples, 1))
+        sums = (self.loss_sums, self.square_sums)
+        means, squares = (one[: len(jobs)].cpu().numpy() / np.maximum(samples, 1) for one in sums)
+        return _TrainedStack(stack, means, np.sqrt(squares))
 
     def _step(self, losses: Tensor, samples: Tensor | int) -> None:
         """Each client has its mean loss over its real samples."""
@@ -107,9 +113,10 @@ class _Loop:
 
 
 class _TrainedStack(Trained):
-    def __init__(self, stack: Stack, losses: np.ndarray) -> None:
+    def __init__(self, stack: Stack, losses: np.ndarray, rms_losses: np.ndarray) -> None:
         self.stack = stack
         self.losses = losses
+        self.rms_losses = rms_losses
 
     def changes(self) -> np.ndarray:
         stack = self.stack

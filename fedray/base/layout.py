@@ -16,7 +16,7 @@ Window = tuple[int, int, int, int]
 
 
 class TensorRole(enum.Enum):
-    SHARED = "It travels between the clients and the server."
+    SHARED = "It is in the vectors, and travels unless a personalisation keeps it with each client."
     LOCAL = "It never travels, and each job finds it as the model was built."
     CONSTANT = "Nothing changes it."
 
@@ -71,6 +71,28 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """LoRA adds `scale × b a` to the weight `base`. These three are tensors' names."""
+
+    base: str
+    a: str
+    b: str
+    scale: float
+    transposed: bool
+    """Whether the weight is stored as inputs × outputs, as GPT-2's are."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Some methods treat these tensors in their own way. All are given by name."""
+
+    head: tuple[str, ...] = ()
+    head_layer: str = ""
+    norms: tuple[str, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
+
+
+@dataclass(frozen=True)
 class Layout:
     """The parameter vector holds every tensor's live entries and then, if they can change, its idle ones."""
 
@@ -83,9 +105,18 @@ class Layout:
     constants: tuple[str, ...] = ()
 
     def role(self, name: str) -> TensorRole:
-        if name in self._shared_names:
+        if name in self.names:
             return TensorRole.SHARED
         return TensorRole.CONSTANT if name in self.constants else TensorRole.LOCAL
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The vectors hold these tensors."""
+        return frozenset(slot.name for slot in self.parameters + self.buffers)
+
+    @property
+    def slots_of_segments(self) -> list[Slot]:
+        return [*self.parameters, *self._slots_with_idle_segments]
 
     @cached_property
     def segments(self) -> list[slice]:
@@ -145,10 +176,6 @@ class Layout:
         by_tensor = values[1:]
         of_idle = [value for value, slot in zip(by_tensor, self.parameters) if slot.idle and self.keeps_idle]
         return np.repeat(np.array([*by_tensor, *of_idle]), self._segment_sizes)
-
-    @cached_property
-    def _shared_names(self) -> set[str]:
-        return {slot.name for slot in self.parameters + self.buffers}
 
     @cached_property
     def _slots_with_idle_segments(self) -> list[Slot]:

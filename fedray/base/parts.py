@@ -45,6 +45,7 @@ class Need(enum.Enum):
     WHOLE_MODEL = "a trained global model with all its tensors"
     LOCAL_STEP = "to take each local step in its own way"
     SELECTION = "to choose who takes part"
+    DIRECTION = "to rescale or redirect the mean of the updates"
 
 
 class Section(BaseModel):
@@ -92,7 +93,7 @@ class Part(Section):
 
     @property
     def is_built_in(self) -> bool:
-        return _is_built_in(type(self))
+        return is_built_in(type(self))
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Choice:
 
     def _check_hooks(self, part: type[Part], kind: str) -> None:
         """Refuse a method that was meant for a hook, but that nothing would ever call."""
-        hooks = _methods([ancestor for ancestor in part.__mro__ if _is_built_in(ancestor)]).keys() - dir(Section)
+        hooks = _methods([ancestor for ancestor in part.__mro__ if is_built_in(ancestor)]).keys() - dir(Section)
         own = _methods([ancestor for ancestor in part.__mro__ if ancestor not in self.base.__mro__])
         called = {name for method in own.values() for name in names_in(method.__code__)}
         public_hooks = sorted(name for name in hooks if not name.startswith("_"))
@@ -165,7 +166,7 @@ def names_in(code: CodeType) -> set[str]:
     return names
 
 
-def _is_built_in(kind: type) -> bool:
+def is_built_in(kind: type) -> bool:
     return kind.__module__.startswith("fedray.")
 
 

@@ -54,11 +54,3 @@ class ClassCounts:
     def totals(self) -> np.ndarray:
         """Each class has this many examples over all clients."""
         return np.bincount(self.classes, self.counts, self.shape[1])
-
-    def client_means(self, by_class: np.ndarray) -> np.ndarray:
-        """Average a value of each class by each client's own mix of classes. Classes with NaN are left out."""
-        values = by_class[self.classes]
-        weights = np.where(np.isnan(values), 0, self.counts)
-        sums = np.bincount(self.clients, weights * np.nan_to_num(values), self.shape[0])
-        totals = np.bincount(self.clients, weights, self.shape[0])
-        return np.divide(sums, totals, out=np.full(self.shape[0], np.nan), where=totals > 0)

@@ -44,6 +44,13 @@ class ClientRows:
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds)
 
+    @property
+    def owners(self) -> np.ndarray:
+        """This is each row's client."""
+        owners = np.empty(len(self.order), np.int64)
+        owners[self.order] = np.repeat(np.arange(len(self)), self.sizes)
+        return owners
+
     def class_counts(self, train: Split, classes: int) -> ClassCounts:
         owners = np.repeat(np.arange(len(self)), self.sizes)
         labels = train.labels[self.order]
@@ -57,6 +64,7 @@ class ClientRows:
 class Partition(Part):
     label_noise: Probability = Field(0.0, description="The chance that a noisy client's label is a wrong class.")
     noisy_clients: Share = Field(1.0, description="The share of clients that are noisy: the first ones.")
+    shift: Share | None = Field(None, description="Give each client's images a blur, contrast and tint of its own.")
 
     @model_validator(mode="after")
     def _noise_applies(self) -> Self:

@@ -8,7 +8,9 @@ import numpy as np
 
 from fedray.data.class_counts import ClassCounts
 from fedray.data.dataset import SPLITS, Dataset
+from fedray.data.own_rows import NOBODY
 from fedray.data.partitions import ClientRows
+from fedray.data.scanners import Scanners, Scanning
 from fedray.data.split import Split
 
 
@@ -23,6 +25,15 @@ class Roster:
     multi_label: bool
     class_counts: ClassCounts
     split_sizes: dict[str, int]
+    own_sizes: dict[str, np.ndarray]
+    """Each client has this many rows of `val` and of `test`."""
+
+    def unowned(self, split: str) -> int:
+        """So many rows come from sites that do not train."""
+        return self.split_sizes[split] - int(self.own_sizes[split].sum())
+
+    def name_of(self, client: int) -> str:
+        return self.client_names[client] if self.client_names else str(client)
 
 
 class Store(ABC):
@@ -37,6 +48,14 @@ class Store(ABC):
     def rows(self, client: int) -> np.ndarray:
         """Give a client's rows of `examples("train")`. A stack of clients then takes its batch in one look-up."""
 
+    @abstractmethod
+    def owners(self, split: str) -> np.ndarray:
+        """Give each row's client, or `NOBODY`."""
+
+    @abstractmethod
+    def scanning(self, split: str) -> Scanning | None:
+        """Give the simulated scanners through which a split's rows are seen, if there are any."""
+
 
 @dataclass(frozen=True)
 class Division:
@@ -47,6 +66,9 @@ class Division:
     """These are the training labels, after any label noise."""
     guide: Split | None
     """A guide set that is not the dataset's own takes its place."""
+    owners: dict[str, np.ndarray]
+    """Each row of `val` and of `test` belongs to this client."""
+    scanners: Scanners | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +87,10 @@ class DividedStore(Store):
             multi_label=self.dataset.multi_label,
             class_counts=client_rows.class_counts(self.dataset.train, len(self.dataset.classes)),
             split_sizes={split: len(self.examples(split)) for split in SPLITS},
+            own_sizes={
+                split: np.bincount(owners[owners != NOBODY], minlength=len(client_rows))
+                for split, owners in self.division.owners.items()
+            },
         )
 
     def examples(self, split: str) -> Split:
@@ -72,6 +98,15 @@ class DividedStore(Store):
 
     def rows(self, client: int) -> np.ndarray:
         return self.division.client_rows[client]
+
+    def owners(self, split: str) -> np.ndarray:
+        if split == "guide":
+            return np.full(len(self.examples(split)), NOBODY)
+        return self.division.client_rows.owners if split == "train" else self.division.owners[split]
+
+    def scanning(self, split: str) -> Scanning | None:
+        scanners = self.division.scanners
+        return None if scanners is None or split == "guide" else Scanning(scanners, self.owners(split))
 
     @cached_property
     def _splits(self) -> dict[str, Split]:

@@ -11,7 +11,7 @@ from fedray.settings.loading import validate
 from fedray.settings.schema import Settings
 from fedray.tasks.kinds import Automatic
 from fedray.tasks.segmentation import Segmentation
-from fedray.tasks.task import Labels
+from fedray.tasks.task import BY_CLIENT, Labels
 
 PATCHES_IN_A_BATCH = {2: 8, 3: 2}
 """Images and volumes have these by default. The usual 32 would be a whole client's cases, and one step a round."""
@@ -33,7 +33,8 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
         model = model.model_copy(update={"name": suited_models(dataset.inputs, dataset.task)[0]})
     evaluate = settings.evaluate
     if "best_by" not in evaluate.model_fields_set:
-        evaluate = evaluate.model_copy(update={"best_by": next(iter(task.all_metrics()))})
+        main = task.main_metric
+        evaluate = evaluate.model_copy(update={"best_by": BY_CLIENT + main if settings.personal.personalises else main})
     local = settings.local
     if dataset.task == "segmentation" and "batch_size" not in local.model_fields_set:
         local = local.model_copy(update={"batch_size": PATCHES_IN_A_BATCH[dataset.train.axes]})
@@ -67,6 +68,7 @@ def _check_keys(settings: Settings, dataset: Dataset) -> None:
         "local.crop": is_images,
         "model.input_size": is_images and dataset.task != "segmentation",
         "weighting.shift": is_images and dataset.task != "segmentation",
+        "partition.shift": is_images,
         "partition.label_noise": has_classes,
         "weighting.label_map": has_classes,
         "weighting.imbalance": has_classes,

@@ -1,7 +1,9 @@
-"""An algorithm corrects the local gradient, and keeps the state that the correction needs."""
+"""An algorithm changes the local gradient, loss or step, and keeps the state that it needs for that."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -9,6 +11,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from fedray.base.layout import Layout
 from fedray.base.parts import Choice, Need, Part, Probability
 from fedray.base.vectors import Vector, entrywise
+from fedray.methods.local_step import LocalStep, descend
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -70,16 +76,42 @@ class Algorithm(Part):
     measures_sensitivity: ClassVar[bool] = False
     has_inertia: ClassVar[bool] = False
     """Past updates keep moving the model, as momentum would."""
+    passes: ClassVar[float] = 1
+    """A step takes as much simulated time as this many usual ones."""
+
+    @property
+    def has_local_hooks(self) -> bool:
+        """Whether it must be given each local step, which only the plain trainer can do."""
+        return self._overrides("loss", "step", "end")
 
     @property
     def changes_updates(self) -> bool:
         """Whether the server may rebuild another update than was trained, even with no compression."""
-        return (type(self).message, type(self).rebuild) != (Algorithm.message, Algorithm.rebuild)
+        return self._overrides("message", "rebuild")
+
+    def _overrides(self, *hooks: str) -> bool:
+        return any(getattr(type(self), hook) is not getattr(Algorithm, hook) for hook in hooks)
 
     def needs(self) -> set[Need]:
-        if self.remembers:
-            return {Need.ROUNDS, Need.SINGLE_UPDATES}
-        return {Need.SINGLE_UPDATES} if self.changes_updates else set()
+        applies = {
+            Need.ROUNDS: self.remembers,
+            Need.SINGLE_UPDATES: self.remembers or self.changes_updates or self.has_local_hooks,
+            Need.DIRECTION: self._overrides("scale", "direction"),
+            Need.LOCAL_STEP: self._overrides("step"),
+            Need.SHARED_MODEL: type(self) is not FedAvg,
+        }
+        return {need for need, is_needed in applies.items() if is_needed}
+
+    def loss(self, step: LocalStep) -> Tensor:
+        """The number that a local step lowers."""
+        return step.task_loss
+
+    def step(self, step: LocalStep) -> Tensor:
+        """Take one local step, and give its loss."""
+        return descend(step, self.loss)
+
+    def end(self, step: LocalStep) -> None:
+        """This is called once, after a job's last step."""
 
     def correction(self, work: LocalWork) -> Correction:
         return Correction()
@@ -195,4 +227,27 @@ class Elastic(Algorithm):
         return factor * combined.delta
 
 
-ALGORITHMS = Choice(Algorithm, (FedAvg, FedProx, Scaffold, FedDyn, FedNova, Elastic))
+class Moon(Algorithm):
+    """Draw the head's input toward the global model's, and away from the client's last model's (Li et al., 2021)."""
+
+    kind: str = "moon"
+    mu: NonNegativeFloat = Field(1.0, description="The weight of the contrastive term; try 0.1 to 10.")
+    temperature: PositiveFloat = Field(0.5, description="The cosines are divided by this.")
+
+    def loss(self, step: LocalStep) -> Tensor:
+        from torch.nn.functional import cosine_similarity, softplus
+
+        features = step.features
+        if not step.state:  # The client's last model is then the global one, and the term has no gradient.
+            return step.task_loss
+        if "previous" not in step.scratch:
+            step.scratch["previous"] = step.frozen(step.state)
+        toward = cosine_similarity(features, step.on(step.downloaded).features)
+        away = cosine_similarity(features, step.on(step.scratch["previous"]).features)
+        return step.task_loss + self.mu * softplus((away - toward) / self.temperature).mean()
+
+    def end(self, step: LocalStep) -> None:
+        step.state.update(step.tensors())
+
+
+ALGORITHMS = Choice(Algorithm, (FedAvg, FedProx, Scaffold, FedDyn, FedNova, Elastic, Moon))

@@ -58,7 +58,7 @@ class Weighting(Part):
         return np.full(len(sizes), 1 / len(sizes))
 
     def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES}
+        return {Need.SINGLE_UPDATES, Need.SHARED_MODEL}
 
 
 class KnownAhead(Weighting):
@@ -93,6 +93,9 @@ class Uniform(KnownAhead):
 
     def score_of_size(self, size: int) -> float:
         return 1.0
+
+    def needs(self) -> set[Need]:
+        return {Need.SHARED_MODEL}
 
 
 class Guided(Weighting):

@@ -70,9 +70,13 @@ class Recipe:
         )
 
     @property
+    def moves_base(self) -> bool:
+        return self.lora is not None and self.lora.is_exact
+
+    @property
     def saves_only_adapters(self) -> bool:
         """A Hugging Face base is named and never copied, so its run's state files hold only what LoRA trains."""
-        return self.lora is not None and hub.is_named(self.model.name)
+        return self.lora is not None and hub.is_named(self.model.name) and not self.moves_base
 
     def unpacked_factory(self) -> Any:
         """In the user's own process this is the user's own function, whose globals are not copies."""

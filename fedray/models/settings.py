@@ -10,7 +10,7 @@ from pydantic import (
 
 from fedray.base import hub, references
 from fedray.base.errors import suggest
-from fedray.base.parts import BadKey, Section, Side
+from fedray.base.parts import BadKey, Need, Section, Side
 from fedray.data.settings import InputKind, TaskKind
 
 MODELS = ("cnn", "mlp", "linear", "lenet", "resnet18", "resnet50", "unet", "lstm")
@@ -71,3 +71,23 @@ class Lora(Section):
     alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / r. Default: r.")
     freeze_a: bool = Field(False, description="Train and send only B (Sun et al., 2024).")
     targets: list[str] | None = Field(None, description="Ends of layer names. Default: all that can be, but the head.")
+    aggregate: Literal["mean", "exact"] = Field(
+        "mean", description="`exact` also moves the base, so that the products B A are averaged (Singhal et al., 2025)."
+    )
+
+    @property
+    def is_exact(self) -> bool:
+        return self.aggregate == "exact"
+
+    @model_validator(mode="after")
+    def _is_not_exact_already(self) -> Self:
+        if self.is_exact and self.freeze_a:
+            raise BadKey("aggregate", "with freeze_a the mean is exact already. Remove one of the two.")
+        return self
+
+    def needs(self) -> set[Need]:
+        return {Need.ROUNDS, Need.SINGLE_UPDATES, Need.SHARED_MODEL} if self.is_exact else set()
+
+    def forbids(self) -> dict[Need, str]:
+        reason = "lora.aggregate exact would undo that. Use lora.aggregate=mean."
+        return dict.fromkeys((Need.SERVER_STEP, Need.DIRECTION), reason) if self.is_exact else {}

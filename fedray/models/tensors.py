@@ -1,7 +1,8 @@
 """Each of a module's tensors gets its role here: shared, local or constant."""
 
+import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -19,16 +20,25 @@ def trainable_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in module.named_parameters() if tensor.requires_grad}
 
 
+def copy_of(module: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """Copy all but the `shared` tensors, even where a layer holds a computed one, as `weight_norm` leaves."""
+    held = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    computed = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(module, computed | {id(tensor): tensor for tensor in shared})
+
+
 def hooks_of(tensor: Tensor) -> list[dict | None]:
     """Give the tables of the hooks that run before and after a tensor's gradient is accumulated."""
     return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
 
 
-def natural_layout(module: nn.Module, frozen_base: bool, moving: Collection[str] = ()) -> Layout:
+def natural_layout(
+    module: nn.Module, frozen_base: bool, moving: Collection[str] = (), bases: Collection[str] = ()
+) -> Layout:
     """Lay the tensors out in PyTorch's own order, as `parameters_to_vector` does.
 
     Trainable parameters are shared. So is the rest of the state dict that can change, unless the base is frozen.
-    `moving` names the frozen parameters that the model itself changes.
+    `moving` names the frozen parameters that the model itself changes, and `bases` those that exact LoRA changes.
     """
     trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     if not trainable or any(tensor.dtype != torch.float32 for tensor in trainable.values()):
@@ -40,10 +50,12 @@ def natural_layout(module: nn.Module, frozen_base: bool, moving: Collection[str]
     frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
     changeable = {**dict(module.named_buffers()), **{name: frozen[name] for name in frozen if name in moving}}
     buffers = {name: tensor for name, tensor in changeable.items() if name in saved and not tensor.is_complex()}
+    if frozen_base:
+        buffers = {name: frozen[name] for name in bases}
     return Layout(
         parameters=tuple(Slot(name, tuple(tensor.shape), _block(name)) for name, tensor in trainable.items()),
-        buffers=() if frozen_base else tuple(Slot(name, tuple(tensor.shape)) for name, tensor in buffers.items()),
-        constants=tuple(name for name in frozen if name not in moving),
+        buffers=tuple(Slot(name, tuple(tensor.shape)) for name, tensor in buffers.items()),
+        constants=tuple(name for name in frozen if name not in moving and name not in bases),
     )
 
 

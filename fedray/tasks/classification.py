@@ -13,7 +13,7 @@ from fedray.base.parts import BadKey
 from fedray.data.store import Roster
 from fedray.tasks import class_metrics
 from fedray.tasks.class_metrics import Hits, Scored
-from fedray.tasks.metrics import Metric, mean_of_known
+from fedray.tasks.metrics import Metric
 from fedray.tasks.own_code import Probe
 from fedray.tasks.task import Column, Labels, Statistics, Task
 
@@ -116,29 +116,20 @@ class Classification(Task):
         usually_present = 2 * trained > roster.sizes.sum()
         return {"accuracy": float(np.where(usually_present, present, absent).sum() / (present + absent).sum())}
 
-    def details(self, statistics: Statistics, roster: Roster) -> tuple[dict[str, float | None], dict[str, Any]]:
+    def details(self, statistics: Statistics, roster: Roster) -> dict[str, Any]:
         if not {"auc", "balanced_accuracy"} <= statistics.keys():
-            return {}, {}
+            return {}
         recalls = Hits(*statistics["balanced_accuracy"][0]).rates
-        client_accuracies = roster.class_counts.client_means(recalls)
         scored = Scored.joined(statistics["auc"])
         classes = len(roster.classes)
-        details: dict[str, Any] = {
-            "test_recall": dict(zip(roster.classes, _listed(recalls))),
-            "client_accuracy": _listed(client_accuracies),
-        }
+        details: dict[str, Any] = {"test_recall": dict(zip(roster.classes, _listed(recalls)))}
         if classes <= MOST_CLASSES_IN_CONFUSION and not self.labels.multi_label:
             cells = np.bincount(scored.targets * classes + scored.scores.argmax(axis=1), minlength=classes**2)
             details["confusion"] = cells.reshape(classes, classes).tolist()
         if classes <= MOST_ROC_CURVES:
             curves = {name: _roc_curve(*scored.of_class(label)) for label, name in enumerate(roster.classes)}
             details["roc"] = {name: curve for name, curve in curves.items() if curve}
-        return {"worst_tenth_accuracy": worst_tenth(client_accuracies)}, details
-
-
-def worst_tenth(accuracies: np.ndarray) -> float | None:
-    known = np.sort(accuracies[~np.isnan(accuracies)])
-    return mean_of_known(known[: math.ceil(len(known) / 10)])
+        return details
 
 
 def _roc_curve(positives: np.ndarray, negatives: np.ndarray) -> dict[str, list[float]] | None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,3 +83,9 @@ def value_of(function: Callable[..., float], targets: np.ndarray, predictions: n
 
 def mean_of_known(values: np.ndarray) -> float | None:
     return None if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def worst_tenth(scores: Iterable[float | None], lower_is_better: bool = False) -> float | None:
+    """Give the mean of the worst tenth of the clients' scores. A client that has no score does not count."""
+    known = sorted((score for score in scores if score is not None), reverse=lower_is_better)
+    return mean_of_known(np.array(known[: math.ceil(len(known) / 10)], float))

@@ -110,7 +110,9 @@ class Segmentation(Task):
         cases = lent.examples
         assert isinstance(cases, CaseSplit)
         observed = []
-        for image, mask in map(cases.whole, rows):
+        for row in rows:
+            image, mask = cases.whole(row)
+            [image] = lent.scanned(image[None], np.array([row]))
             logits = whole_logits(lent.model, image, cases.preparation.patch, mask.shape, lent.device)
             observed.append(self.observe_case(logits, mask))
         return np.stack(observed)
@@ -151,9 +153,9 @@ class Segmentation(Task):
         titles |= dict(enumerate(self.own_metrics, _FIRST_CLASS + len(classes)))
         return [(title, predictions[:, column]) for column, title in titles.items()]
 
-    def details(self, statistics: Statistics, roster: Roster) -> tuple[dict[str, float | None], dict[str, Any]]:
+    def details(self, statistics: Statistics, roster: Roster) -> dict[str, Any]:
         by_class = map(ColumnMean(DICE).result, statistics["dice"][1:])
-        return {}, {"test_dice": dict(zip(roster.classes, by_class))}
+        return {"test_dice": dict(zip(roster.classes, by_class))}
 
     def probe(self) -> Probe:
         return Probe.of_classes((1, *(_PROBED_SIDE,) * self.labels.axes), self.output_count(), class_axis=1)

@@ -6,7 +6,7 @@ The server holds a task too, so a task's file imports PyTorch only inside the me
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -28,10 +28,17 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+BY_CLIENT = "client_"
+"""A metric with this before its name pools the clients' own rows, each scored by the model that its client uses."""
 Statistics = dict[str, Any]
 """This holds each metric's statistic, under the metric's name."""
 Column = tuple[str, Any]
 """This is a title, and a value for each row. Titles may repeat, since a class can have any name."""
+
+
+def with_client_forms[T](by_metric: Mapping[str, T]) -> dict[str, T]:
+    """Add each metric again, under the name that it has on the clients' own rows."""
+    return {**by_metric, **{BY_CLIENT + name: value for name, value in by_metric.items()}}
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ class Pass:
     """This takes some rows of the examples, as the model gets them."""
     model: Callable[[Tensor], Tensor]
     device: torch.device | str = "cpu"
+    scanned: Callable[[Tensor, np.ndarray], Tensor] = lambda images, rows: images
+    """This gives some rows' images as their clients' simulated scanners show them. `batch` does so by itself."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +128,9 @@ class Task(Part):
         """Give what a model that always gives one answer would score on the measured examples."""
         return {}
 
-    def details(self, statistics: Statistics, roster: Roster) -> tuple[dict[str, float | None], dict[str, Any]]:
-        """Give what the test split's statistics add to `result.json`, and what goes into `details.json`."""
-        return {}, {}
+    def details(self, statistics: Statistics, roster: Roster) -> dict[str, Any]:
+        """Give what the test split's statistics add to `details.json`."""
+        return {}
 
     def probe(self) -> Probe | None:
         """Make up predictions on which to try a user's metric."""
@@ -136,6 +145,8 @@ class Task(Part):
         loss = own_code.loss(self.loss) if self.loss and references.is_reference(self.loss) else None
         metrics = own_code.metrics(self.metrics, task.measures().keys(), task.probe()) if self.metrics else {}
         task._binding = _Binding(labels, loss, metrics)
+        if taken := [name for name in task.all_metrics() if name.startswith(BY_CLIENT)]:
+            raise InputError(f"task.metrics: rename {taken[0]}, since {BY_CLIENT} marks the clients' own scores.")
         return task
 
     @property
@@ -179,17 +190,24 @@ class Task(Part):
         """Say for each metric, the main one first, whether `higher` or `lower` is better."""
         return {name: "lower" if metric.lower_is_better else "higher" for name, metric in self.all_metrics().items()}
 
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> Statistics:
-        return {name: metric.measure(outputs, targets) for name, metric in self.all_metrics().items()}
+    @property
+    def main_metric(self) -> str:
+        return next(iter(self.all_metrics()))
+
+    def measure(self, outputs: np.ndarray, targets: np.ndarray, only: Collection[str] | None = None) -> Statistics:
+        metrics = self.all_metrics()
+        return {name: metrics[name].measure(outputs, targets) for name in metrics if only is None or name in only}
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
-        return {name: metric.merge(first[name], second[name]) for name, metric in self.all_metrics().items()}
+        metrics = self.all_metrics()
+        return {name: metrics[name].merge(first[name], second[name]) for name in first}
 
     def results(self, statistics: Statistics) -> dict[str, float | None]:
-        return {name: metric.result(statistics[name]) for name, metric in self.all_metrics().items()}
+        metrics = self.all_metrics()
+        return {name: metrics[name].result(statistic) for name, statistic in statistics.items()}
 
     def check_metric(self, key: str, name: str) -> None:
-        if name not in self.all_metrics():
+        if name not in with_client_forms(self.all_metrics()):
             raise InputError(f"{key}: {self.kind} has no metric {name}. {suggest(name, self.all_metrics())}")
 
     @field_validator("loss")

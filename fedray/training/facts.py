@@ -1,9 +1,9 @@
 """One worker looks at the model before the first round, and every process then goes by what it found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fedray.base.layout import Layout
+from fedray.base.layout import Anatomy, Layout
 from fedray.models.settings import OutputKind
 
 
@@ -50,6 +50,7 @@ class ModelFacts:
     device: str
     preprocessing: dict[str, Any]
     """This goes into `model.json`."""
+    anatomy: Anatomy = field(default_factory=Anatomy)
     acceleration: Acceleration | None = None
     """None means that the plain trainer runs."""
     reason: str = ""

@@ -17,6 +17,7 @@ from fedray.base.errors import InputError
 from fedray.base.layout import Layout
 from fedray.base.randomness import stream
 from fedray.models import building, lora, outputs
+from fedray.models.anatomy import adapters_of, anatomy_of
 from fedray.models.building import Preprocessing
 from fedray.models.recipe import Recipe
 from fedray.models.settings import OutputKind
@@ -82,6 +83,7 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
         with _naming_the_size(model, network):
             with network.in_mode(Mode.PREDICT), watch, torch.no_grad():
                 _check_shape(outputs.called(module, inputs.clone()), inputs, model.recipe)
+                last_uses = dict(watch.used)
                 if model.recipe.task == "language":
                     _check_causal(module, inputs)
             with network.in_mode(Mode.TRAIN, trained):
@@ -91,14 +93,16 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
                 kind = outputs.kind_of(output) if model.recipe.gives_class_scores else "logits"
                 unused = _unused(output, network)
                 moving = _moved(model)
-    _check_adapters(module, watch.used)
-    layout = natural_layout(module, frozen_base, moving)
+    _check_adapters(module, set(watch.used))
+    bases = [adapter.base for adapter in adapters_of(module)] if model.recipe.moves_base else []
+    layout = natural_layout(module, frozen_base, moving, bases)
     if stored is None:
         watch.check_whole_image_is_seen()
     else:
         layout = kept_layout(stored, layout, module)
     activations = watch.largest // samples + 1
-    return replace(facts, layout=layout, activations=activations, outputs=stored_outputs or kind, unused=unused)
+    facts = replace(facts, layout=layout, activations=activations, outputs=stored_outputs or kind, unused=unused)
+    return replace(facts, anatomy=anatomy_of(module, layout, last_uses))
 
 
 @contextlib.contextmanager
@@ -118,14 +122,18 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.image_size = image_size
         self.largest = 0
-        self.used: set[int] = set()
+        self.calls = 0
+        self.used: dict[int, int] = {}
+        """Each parameter, by its identity, was last read in the call of this number."""
         self.unseen_pixels: list[int] = []
         """Each convolution of the whole image leaves this many pixels unread, along its worst axis."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-            self.used |= {id(value) for value in tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter)}
+            self.calls += 1
+            read = [value for value in tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter)]
+            self.used |= dict.fromkeys(map(id, read), self.calls)
         if isinstance(result, Tensor) and result._base is None:
             self.largest = max(self.largest, result.numel())
         if func in (functional.conv2d, functional.conv3d) and len(args) >= 6 and args[0].shape[2:] == self.image_size:

@@ -84,7 +84,7 @@ class Network:
                 if mode is Mode.SCORE and self.device.type == "cuda" and self._layers(nn.RNNBase):
                     settings.enter_context(torch.backends.cudnn.flags(enabled=False))
                 if weights is not None:
-                    self._load(weights)  # First, since a layer's own `eval` may read them.
+                    self.load(weights, self.tensors)  # First, since a layer's own `eval` may read them.
                 self._set_mode(mode)
                 yield
         finally:
@@ -143,13 +143,14 @@ class Network:
         """Read the module's shared tensors. The model may have replaced some rather than changed them in place."""
         return self._weights(named_tensors(self.module))
 
-    def _load(self, weights: Weights) -> None:
+    def load(self, weights: Weights, tensors: dict[str, Tensor]) -> None:
+        """Write a model into the module's own tensors, or into those of a copy of it."""
         with torch.no_grad():
             for name, values in self.layout.named(weights.parameters, self._idle_values()).items():
-                self.tensors[name].copy_(borrow(values, self.device))
+                tensors[name].copy_(borrow(values, self.device))
             buffers = borrow(weights.buffers, self.device)
             for slot, segment in zip(self.layout.buffers, self.layout.buffer_segments):
-                self.tensors[slot.name].copy_(self.as_buffer(slot.name, buffers[segment]).view(slot.shape))
+                tensors[slot.name].copy_(self.as_buffer(slot.name, buffers[segment]).view(slot.shape))
 
     def as_buffer(self, name: str, values: Tensor) -> Tensor:
         """Give a buffer its own type back. Entries that never changed get back the digits that float32 lacks."""

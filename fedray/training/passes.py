@@ -30,7 +30,9 @@ def observe(trainer: Trainer, weights: Weights, feed: Feed, rows: np.ndarray) ->
         return Batch(*(tensor[:, 0] for tensor in feed.batch(StepRows.of_one_client(some))))
 
     with trainer.loaded([weights], Mode.PREDICT) as model, torch.no_grad():
-        lent = Pass(feed.examples, batch, lambda inputs: model.forward(inputs[:, None])[:, 0], feed.device)
+        lent = Pass(
+            feed.examples, batch, lambda inputs: model.forward(inputs[:, None])[:, 0], feed.device, feed.scanned
+        )
         return np.concatenate(
             [feed.task.observe(lent, rows[start : start + size]) for start in range(0, len(rows), size)]
         )

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedray.base.determinism import borrow
-from fedray.base.errors import RunError
+from fedray.base.errors import InputError, RunError
 from fedray.base.vectors import Weights
-from fedray.methods.algorithms import Correction
+from fedray.methods.algorithms import Correction, FedAvg
+from fedray.methods.local_step import LocalStep, descend_sharpness_aware
 from fedray.models.outputs import called
 from fedray.training.departures import Departures
-from fedray.training.feed import Feed
+from fedray.training.feed import BatchScoring, Feed
 from fedray.training.network import Mode, Network
 from fedray.training.settings import Local
+from fedray.training.step_runner import StepRunner
 from fedray.training.trainer import LoadedModels, LocalJob, Trained, Trainer
 
 
@@ -27,26 +29,31 @@ class PlainTrainer(Trainer):
 
     def train(self, jobs: list[LocalJob], feed: Feed, local: Local, lr: float, wanted: Callable[[], bool]) -> Trained:
         [job] = jobs
+        algorithm, client = job.hooks or (FedAvg(), None)
         with self.loaded([job.start], Mode.TRAIN) as model:
-            parameters = model.parameters
-            optimiser = _optimiser(parameters, local, lr)
-            correct = self._corrector(parameters, job.correction)
-            loss_sum = torch.zeros((), device=self.network.device)
-            samples = 0
+            optimiser = self._optimiser(job, local, lr)
+            runner = StepRunner(self.network, job.start, model.outputs, watches_head=job.hooks is not None)
+            meter = _LossMeter(self.network.device)
+            step = None
             steps = feed.steps([job.rows], [job.rng], local)
-            for step in itertools.takewhile(lambda _: wanted(), steps):
-                optimiser.zero_grad()
-                loss, count = feed.mean_loss(model.forward, step)
-                model.backward(loss)
-                if local.clip:
-                    nn.utils.clip_grad_norm_(parameters, local.clip)
-                correct()
-                optimiser.step()
-                loss_sum += loss.detach() * count
-                samples += count
+            for number, rows in enumerate(itertools.takewhile(lambda _: wanted(), steps)):
+                inputs, targets = feed.batch(rows)
+                scoring = BatchScoring(feed, rows, targets)
+                batch = (inputs[:, 0].contiguous(), targets[:, 0])
+                step = LocalStep(self.network.module, *batch, optimiser, number, scoring, runner, client)
+                # A user's hooks may call the model themselves.
+                with contextlib.nullcontext() if algorithm.is_built_in else model.departures:
+                    if local.sam:
+                        loss = descend_sharpness_aware(step, algorithm.loss, local.sam)
+                    else:
+                        loss = algorithm.step(step)
+                meter.add(step, loss, scoring.count)
+                self.steps_taken += 1
+            if step:
+                algorithm.end(step)
             self._check_vectors_hold_the_model()
             end = self.network.weights()
-        return _OneJob(float(loss_sum) / max(samples, 1), job.start, end)
+        return _OneJob(meter, job.start, end)
 
     @contextlib.contextmanager
     def loaded(self, models: list[Weights], mode: Mode) -> Iterator["_OwnModule"]:
@@ -59,25 +66,45 @@ class PlainTrainer(Trainer):
                 for parameter in model.parameters:
                     parameter.grad = None
 
-    def _corrector(self, parameters: list[Tensor], correction: Correction) -> Callable[[], None]:
+    def _optimiser(self, job: LocalJob, local: Local, lr: float) -> torch.optim.Optimizer:
+        """Its `step` first clips the gradient, and then corrects it."""
+        tensors = self.network.tensors
+        for name in job.frozen:
+            tensors[name].requires_grad = False
+        trained = {slot.name: tensors[slot.name] for slot in self.network.layout.parameters}
+        trained = {name: parameter for name, parameter in trained.items() if name not in job.frozen}
+        parameters = list(trained.values())
+        correct = self._corrector(trained, job.correction)
+
+        def before_step(*_: object) -> None:
+            _make_dense(parameters)
+            if local.clip:
+                nn.utils.clip_grad_norm_(parameters, local.clip)
+            correct()
+
+        optimiser = _optimiser(parameters, local, lr)
+        optimiser.register_step_pre_hook(before_step)
+        return optimiser
+
+    def _corrector(self, parameters: dict[str, Tensor], correction: Correction) -> Callable[[], None]:
         """Give a function that adds `pull * (w - x) + offset - minus` to each parameter's gradient."""
         if correction.is_zero:
             return lambda: None
         layout = self.network.layout
-        starts = [parameter.detach().clone() for parameter in parameters] if correction.pull else []
-        offsets = []
+        starts = {name: parameter.detach().clone() for name, parameter in parameters.items() if correction.pull}
+        offsets = {}
         if correction.offset is not None:
             vector = np.broadcast_to(np.subtract(correction.offset, correction.minus, dtype=np.float32), layout.size)
-            offsets = [borrow(offset, self.network.device) for offset in layout.named(vector).values()]
+            offsets = {name: borrow(offset, self.network.device) for name, offset in layout.named(vector).items()}
 
         @torch.no_grad()
         def correct() -> None:
-            for index, parameter in enumerate(parameters):
+            for name, parameter in parameters.items():
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 if starts:
-                    gradient.add_(parameter - starts[index], alpha=correction.pull)
+                    gradient.add_(parameter - starts[name], alpha=correction.pull)
                 if offsets:
-                    gradient.add_(offsets[index])
+                    gradient.add_(offsets[name])
                 parameter.grad = gradient
 
         return correct
@@ -111,17 +138,19 @@ class _OwnModule(LoadedModels):
             self.departures = Departures(self.network.batch_counters(), records_statistics=mode is Mode.TRAIN)
 
     def forward(self, inputs: Tensor, counts: Tensor | None = None) -> Tensor:
-        own = inputs[:, 0].clone(memory_format=torch.contiguous_format)
-        with self.network.autocast(), self.departures:
-            output = called(self.network.module, own)
         self.trainer.steps_taken += 1
-        return self.network.logits(output, len(own), clients=1)
+        return self.outputs(self.network.module, inputs[:, 0])[:, None]
+
+    def outputs(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        """Call the network's module, or a copy of it, on one client's inputs."""
+        own = inputs.clone(memory_format=torch.contiguous_format)
+        with self.network.autocast(), self.departures:
+            output = called(module, own)
+        return self.network.logits(output, len(own), clients=1)[:, 0]
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
-        for parameter in self.parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
+        _make_dense(self.parameters)
 
     def take_gradients(self) -> Tensor:
         gradients = {}
@@ -132,9 +161,32 @@ class _OwnModule(LoadedModels):
         return torch.from_numpy(self.network.layout.flatten(gradients))[None]
 
 
+class _LossMeter:
+    """A job reports the task's own loss. If its steps never work that out, it reports what they return."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.total = torch.zeros((), device=device)
+        self.count = 0
+        self.squares = torch.zeros((), device=device)
+        self.examples = 0
+
+    def add(self, step: LocalStep, returned: Tensor | float | None, count: int) -> None:
+        if step.was_scored:
+            loss, losses = step.task_loss.detach(), step.losses.detach()
+        elif returned is None:
+            raise InputError("algorithm: step(step) must return the batch's loss.")
+        else:
+            loss = losses = torch.as_tensor(returned).detach().to(self.total).mean()
+        self.total += loss * count
+        self.count += count
+        self.squares += losses.square().mean() * len(step.inputs)
+        self.examples += len(step.inputs)
+
+
 class _OneJob(Trained):
-    def __init__(self, loss: float, start: Weights, end: Weights) -> None:
-        self.losses = np.array([loss])
+    def __init__(self, meter: _LossMeter, start: Weights, end: Weights) -> None:
+        self.losses = np.array([float(meter.total) / max(meter.count, 1)])
+        self.rms_losses = np.sqrt([float(meter.squares) / max(meter.examples, 1)])
         self.start = start
         self.end = end
 
@@ -143,6 +195,12 @@ class _OneJob(Trained):
 
     def buffers(self) -> np.ndarray:
         return self.end.buffers[None]
+
+
+def _make_dense(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
 
 
 def _optimiser(parameters: list[Tensor], local: Local, lr: float) -> torch.optim.Optimizer:

@@ -33,6 +33,7 @@ class Local(Section):
     lr_schedule: Literal["constant", "cosine"] = Field("constant", description="`cosine` falls to 0 over `rounds`.")
     lr_decay: Share = Field(1.0, description="Each round multiplies the rate by this.")
     clip: PositiveFloat | None = Field(None, description="Limit the L2 norm of the loss's gradient.")
+    sam: PositiveFloat | None = Field(None, description="FedSAM's radius, such as 0.05. It doubles a job's compute.")
     flip: bool = Field(False, description="Mirror half the images left to right.")
     crop: NonNegativeInt = Field(0, description="Shift each image by up to this many pixels, repeating its edge.")
     transform: str | None = Field(
@@ -58,9 +59,13 @@ class Local(Section):
         return self
 
     def forbids(self) -> dict[Need, str]:
-        if self.optimizer == "sgd":
-            return {}
-        return {Need.SGD: "under local.optimizer adamw it is not. Use sgd with local.momentum, or adamw with fedprox."}
+        forbidden = {}
+        if self.optimizer != "sgd":
+            advice = "Use sgd with local.momentum, or adamw with fedprox."
+            forbidden[Need.SGD] = f"under local.optimizer adamw it is not. {advice}"
+        if self.sam:
+            forbidden[Need.LOCAL_STEP] = "local.sam takes its own. Remove that key, or define only loss(step)."
+        return forbidden
 
     def default_rate(self, fine_tuning: bool) -> float:
         """All the weights of a pretrained model move in smaller steps, or it forgets what it has learnt."""

@@ -4,15 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from fedray.base.vectors import Vector, Weights
-from fedray.methods.algorithms import Correction
+from fedray.methods.algorithms import Algorithm, Correction
+from fedray.methods.local_step import Client
 from fedray.training.feed import Feed
 from fedray.training.network import Mode, Network
 from fedray.training.settings import Local
+
+
+class Hooks(NamedTuple):
+    """An algorithm takes a job's steps itself, and is told this of the client."""
+
+    algorithm: Algorithm
+    client: Client
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,9 @@ class LocalJob:
     rng: np.random.Generator
     """This shuffles the rows and draws their augmentations."""
     correction: Correction = field(default_factory=Correction)
+    frozen: frozenset[str] = frozenset()
+    """These parameters stay as they are. Only the plain trainer is given any, or hooks."""
+    hooks: Hooks | None = None
 
 
 class Trained(ABC):
@@ -30,6 +42,8 @@ class Trained(ABC):
 
     losses: np.ndarray
     """Each job has the mean loss of the samples that it processed."""
+    rms_losses: np.ndarray
+    """This is the root mean square of those samples' losses."""
 
     @abstractmethod
     def changes(self) -> np.ndarray:
@@ -38,6 +52,11 @@ class Trained(ABC):
     @abstractmethod
     def buffers(self) -> np.ndarray:
         """Give each job's shared buffers, as jobs × entries."""
+
+    def models(self, jobs: list[LocalJob]) -> list[Weights]:
+        """Give each job's trained model."""
+        ends = zip(jobs, self.changes(), self.buffers())
+        return [Weights(job.start.parameters + change, buffers) for job, change, buffers in ends]
 
     def weighted_sum(self, factors: np.ndarray) -> Vector:
         """Give `factors @ changes()`."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedray.tasks.segmentation import Segmentation
     from fedray.tasks.task import Task
     from fedray.timing.schedules import Schedule
+    from fedray.timing.selection import Selection
 
 __all__ = [
     "Algorithm",
@@ -32,6 +33,7 @@ __all__ = [
     "RunError",
     "Schedule",
     "Segmentation",
+    "Selection",
     "ServerOptimiser",
     "Task",
     "Weighting",
@@ -48,7 +50,7 @@ __all__ = [
 _HOMES = (
     *("base.errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
     *("tasks.classification", "tasks.regression", "tasks.segmentation"),
-    *("timing.schedules", "studies.comparing", "studies.tuning"),
+    *("timing.schedules", "timing.selection", "studies.comparing", "studies.tuning"),
 )
 
 

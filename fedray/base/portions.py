@@ -69,13 +69,15 @@ class Portion:
     def size(self) -> int:
         return self.parameters.size + self.buffers.size
 
-    def take(self, weights: Weights, out: Vector) -> None:
-        """Write the tensors' values into one vector."""
+    def take(self, weights: Weights, out: Vector | None = None) -> Vector:
+        """Give the tensors' values as one vector."""
+        out = np.empty(self.size, np.float32) if out is None else out
         self.parameters.take(weights.parameters, out[: self.parameters.size])
         self.buffers.take(weights.buffers, out[self.parameters.size :])
+        return out
 
     def put_into(self, weights: Weights, values: Vector) -> Weights:
-        """Give a model in which the tensors have the values that `take` wrote."""
+        """Give a model in which the tensors have the values that `take` gave."""
         parameters, buffers = np.split(values, [self.parameters.size])
         return Weights(
             self.parameters.replaced(weights.parameters, parameters), self.buffers.replaced(weights.buffers, buffers)

@@ -3,7 +3,9 @@
 This is the only file that imports the accelerator, and the one place that falls back from it to the plain trainer.
 """
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,15 +18,21 @@ from fedray.accel.unsupported import Unsupported
 from fedray.base.determinism import pinned, seeded
 from fedray.base.errors import contained
 from fedray.base.randomness import stream
+from fedray.base.statelessness import Statelessness
 from fedray.base.vectors import Vector, Weights
+from fedray.client import scoring
 from fedray.client.job import Caller, Job, JobRunner
+from fedray.client.personal import FurtherTraining, own_model
 from fedray.data.dataset import SPLITS
+from fedray.data.own_rows import NOBODY, grouped
 from fedray.data.split import Split
 from fedray.data.store import Store
 from fedray.federation.experiment import Experiment, Setup
 from fedray.federation.messages import (
     Evaluate,
+    EvaluateClients,
     Export,
+    ExportClients,
     Inspect,
     Inspection,
     JobRequest,
@@ -40,7 +48,9 @@ from fedray.training.facts import ModelFacts
 from fedray.training.feed import Feed, OwnersCounts
 from fedray.training.inspection import BuiltModel
 from fedray.training.network import Mode
+from fedray.training.personal import FedRep, FineTune
 from fedray.training.plain import PlainTrainer
+from fedray.training.trainer import Trainer
 
 
 def start_early(device: str) -> None:
@@ -60,6 +70,12 @@ class Trainers:
 
     def serve(self, experiment: Experiment) -> bool:
         return (self.network.facts, self.network.mixed) == (experiment.model, experiment.settings.runtime.mixed)
+
+    def on_fastest[T](self, work: Callable[[Trainer], T]) -> T:
+        if self.accelerated:
+            with contextlib.suppress(Unsupported):
+                return work(self.accelerated)
+        return work(self.plain)
 
     @property
     def steps_taken(self) -> int:
@@ -91,6 +107,7 @@ class Worker:
         }
         """Each array of the store is kept here with its form on the device, under its identity."""
         self.feeds: dict[str, Feed] = {}
+        self.statelessness = Statelessness(setup.settings.parts())
         if last and last.model.recipe == setup.recipe:
             self.model: BuiltModel = last.model
             self.trainers: Trainers | None = last.trainers
@@ -127,11 +144,17 @@ class Worker:
             case Inspect():
                 return self._inspect(request)
             case Train():
-                return self._train(request, caller, *downloads)
+                reply = self._train(request, caller, *downloads)
+                self.statelessness.check()
+                return reply
             case Evaluate():
                 return self._evaluate(request, *downloads)
+            case EvaluateClients():
+                return self._evaluate_clients(request, *downloads)
             case Export():
                 return self._export(request, *downloads)
+            case ExportClients():
+                return self._export_clients(request, *downloads)
 
     def _inspect(self, request: Inspect) -> Inspection:
         """The model is looked at afresh on a resume too, since its code may have changed."""
@@ -148,7 +171,8 @@ class Worker:
         key = (
             request,
             demands,
-            settings.runtime.accelerate,
+            self._reason_to_train_plainly(),
+            settings.partition.shift,
             settings.runtime.threads,
             self.setup.task,
             self.setup.transform,
@@ -179,8 +203,17 @@ class Worker:
 
     def _reason_to_train_plainly(self) -> str:
         recipe = self.setup.recipe
-        if not self.setup.settings.runtime.accelerate:
+        settings = self.setup.settings
+        if not settings.runtime.accelerate:
             return "runtime.accelerate is false"
+        plain_only = {
+            "the algorithm is given each local step": settings.algorithm.has_local_hooks,
+            "the accelerator has no form for local.sam": settings.local.sam,
+            "fedrep freezes parts of the model in turn": isinstance(settings.personal, FedRep),
+            "exact LoRA moves the base": recipe.moves_base,
+        }
+        if reasons := [reason for reason, applies in plain_only.items() if applies]:
+            return reasons[0]
         if recipe.inputs == "text" or recipe.task == "segmentation":
             return f"the accelerator has no form for {'text' if recipe.inputs == 'text' else 'segmentation'}"
         return "the loss is your own" if self.setup.task.has_own_loss else ""
@@ -212,31 +245,58 @@ class Worker:
         return reduce_tree(request.stacks, train_stack, join)
 
     def _evaluate(self, request: Evaluate, weights: Weights) -> Measurement:
-        task = self.setup.task
-        feed = self._feed(request.split)
         rows = np.array(request.rows)
-        outputs = self._outputs(weights, feed, rows)
-        targets = feed.examples.targets[rows]
-        sites = {}
-        if request.in_full and feed.examples.sites is not None:
-            for site in np.unique(feed.examples.sites[rows]):
-                own = feed.examples.sites[rows] == site
-                sites[str(site)] = (int(own.sum()), task.measure(outputs[own], targets[own]))
-        return Measurement(
-            task.is_finite(outputs), task.measure(outputs, targets), sites, [outputs] if request.in_full else []
-        )
+        return self._measured(request, rows, self._outputs(weights, request.split, rows))
 
-    def _outputs(self, weights: Weights, feed: Feed, rows: np.ndarray) -> np.ndarray:
-        trainers = self._trainers()
-        seed = (self.setup.settings.seed, "evaluation", int(rows[0]))
-        if trainers.accelerated:
-            try:
-                with seeded(stream(*seed), self.device):
-                    return passes.observe(trainers.accelerated, weights, feed, rows)
-            except Unsupported:
-                pass
-        with seeded(stream(*seed), self.device):
-            return passes.observe(trainers.plain, weights, feed, rows)
+    def _evaluate_clients(self, request: EvaluateClients, weights: Weights) -> Measurement:
+        """The clients that use the global model as it is go through it together."""
+        owners = self.store.owners(request.split)
+        rows = np.flatnonzero(np.isin(owners, list(request.clients)))
+        by_model = []
+        shared = []
+        for client, places in grouped(owners[rows]).items():
+            model = self._model_of(client, request.clients[client], weights)
+            if model is weights:
+                shared.append(rows[places])
+            else:
+                by_model.append((rows[places], self._outputs(model, request.split, rows[places])))
+        if shared:
+            together = np.concatenate(shared)
+            by_model.append((together, self._outputs(weights, request.split, together)))
+        return self._measured(request, *map(np.concatenate, zip(*by_model)))
+
+    def _measured(self, request: Evaluate | EvaluateClients, rows: np.ndarray, outputs: np.ndarray) -> Measurement:
+        split = request.split
+        owners = self.store.owners(split)[rows]
+        return scoring.measurement(self.setup, split, self._feed(split).examples, rows, owners, outputs, request.in_full)
+
+    def _outputs(self, weights: Weights, split: str, rows: np.ndarray) -> np.ndarray:
+        def observe(trainer: Trainer) -> np.ndarray:
+            with seeded(stream(self.setup.settings.seed, "evaluation", int(rows[0])), self.device):
+                return passes.observe(trainer, weights, self._feed(split), rows)
+
+        return self._trainers().on_fastest(observe)
+
+    def _model_of(self, client: int, personal: Vector | None, weights: Weights) -> Weights:
+        """Give the model that a client would use."""
+        method = self.setup.settings.personal
+        if client == NOBODY or not isinstance(method, FineTune):
+            return own_model(self._experiment, weights, personal)
+
+        def fine_tune(trainer: Trainer) -> Weights:
+            further = FurtherTraining(self._experiment, trainer, self._feed("train"), lambda: True)
+            return further.fine_tuned(method, weights, client, self.store.rows(client))
+
+        return self._trainers().on_fastest(fine_tune)
+
+    def _export_clients(self, request: ExportClients, weights: Weights) -> dict[int, bytes | None]:
+        def state_of(model: Weights) -> dict[str, torch.Tensor]:
+            with self._trainers().network.in_mode(Mode.TRAIN, model):
+                return export.state_of(self.model.module, self.setup.recipe)
+
+        common = state_of(weights)
+        models = ((client, self._model_of(client, personal, weights)) for client, personal in request.clients.items())
+        return {client: export.difference_file(state_of(own), common) for client, own in models if own is not weights}
 
     def _export(self, request: Export, weights: Weights) -> dict[str, bytes]:
         module = self.model.module
@@ -262,14 +322,10 @@ class Worker:
             _, values = self.resident[id(examples.array)]
             transform = self.setup.transform if split == "train" else None
             preprocessing = self.model.preprocessing
-            counts = self._class_counts(split) if self.setup.task.reads_class_counts else None
-            self.feeds[split] = Feed(self.setup.task, examples, values, preprocessing, self.device, transform, counts)
+            task = self.setup.task
+            counts = None
+            if task.reads_class_counts:  # The guide set counts as one client.
+                counts = OwnersCounts(examples, self.store.owners(split), len(self.setup.roster.classes))
+            scanning = self.store.scanning(split)
+            self.feeds[split] = Feed(task, examples, values, preprocessing, self.device, transform, counts, scanning)
         return self.feeds[split]
-
-    def _class_counts(self, split: str) -> OwnersCounts:
-        """The guide set counts as one client."""
-        examples = self.store.examples(split)
-        roster = self.setup.roster
-        clients = range(len(roster.sizes))
-        rows = [self.store.rows(client) for client in clients] if split == "train" else [np.arange(len(examples))]
-        return OwnersCounts(examples, rows, len(roster.classes))

@@ -6,7 +6,10 @@ from fedray.base.vectors import Vector
 
 
 class ClientState(Mapping[str, Vector]):
-    """The vectors lie one after another in one array, which is all that travels and is stored."""
+    """The vectors lie one after another in one array, which is all that travels and is stored.
+
+    After them comes the `tail`, in which an algorithm's own tensors are packed. Its length is the algorithm's affair.
+    """
 
     def __init__(self, lengths: Mapping[str, int], values: Vector) -> None:
         self.array = values
@@ -16,6 +19,7 @@ class ClientState(Mapping[str, Vector]):
         for name, length in lengths.items():
             self._vectors[name] = flat[start : start + length]
             start += length
+        self.tail = flat[start:]
 
     def __getitem__(self, name: str) -> Vector:
         return self._vectors[name]

@@ -8,20 +8,27 @@ import numpy as np
 import xxhash
 
 from fedray.base import references
+from fedray.base.errors import InputError
 from fedray.base.layout import Layout
+from fedray.base.portions import Portion
 from fedray.base.randomness import stream
 from fedray.data.dataset import Dataset
+from fedray.data.own_rows import owners_of
+from fedray.data.scanners import Scanners
 from fedray.data.store import DividedStore, Division, Roster
-from fedray.federation.fitting import fitted
+from fedray.federation.fitting import check_own_rows, fitted
 from fedray.methods.aggregators import Aggregator, Mixing, Terms
+from fedray.methods.exact_lora import ExactLora
 from fedray.methods.weighting import Guided
 from fedray.models.recipe import Recipe
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings, choices
 from fedray.tasks.task import Task
+from fedray.timing.availability import Hours
 from fedray.timing.devices import Fleet
 from fedray.timing.timeline import Clock, Timeline
 from fedray.training.facts import ModelFacts
+from fedray.training.personal import LocalOnly
 from fedray.training.transforms import Transform
 
 DEFAULT_COHORT = 10
@@ -35,6 +42,7 @@ class Setup:
     roster: Roster
     recipe: Recipe
     fleet: Fleet
+    hours: Hours | None
     notes: list[str]
     transform: Transform | None
 
@@ -63,7 +71,14 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
     if isinstance(settings.weighting, Guided):
         guide, guide_notes = special_guide(settings.weighting, dataset, settings.data.root)
     labels = settings.partition.labels(dataset.train, client_rows, classes, stream(seed, "label noise"))
-    store = DividedStore(dataset, Division(client_rows, labels, guide))
+    owners = {
+        split: owners_of(dataset.splits[split], dataset.train, client_rows, stream(seed, f"owners of {split}"))
+        for split in ("val", "test")
+    }
+    shift = settings.partition.shift
+    scanners = Scanners.drawn(shift, clients, dataset.train.shape[-1], stream(seed, "scanners")) if shift else None
+    store = DividedStore(dataset, Division(client_rows, labels, guide, owners, scanners))
+    check_own_rows(settings, store)
 
     recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, settings.task, dataset.about())
     transform = settings.local.transform
@@ -73,6 +88,7 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
         roster=store.describe(),
         recipe=replace(recipe, from_format_1=first_format == 1),
         fleet=settings.devices.fleet(clients, stream(seed, "devices")),
+        hours=settings.availability.hours(clients, client_rows.names, stream(seed, "availability")),
         notes=[*dataset.notes, *client_rows.notes, *guide_notes],
         transform=Transform.of(transform, keeps_labels_aligned) if transform else None,
     )
@@ -82,9 +98,11 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
 def fingerprints(setup: Setup, store: DividedStore) -> dict[str, str]:
     """Whatever the settings only name is summed up here by its contents."""
     client_rows = store.division.client_rows
+    hours = setup.hours
     contents = {
         "partition": client_rows.order.tobytes() + client_rows.bounds.tobytes(),
         "devices": np.array(list(vars(setup.fleet).values()), np.float32).tobytes(),
+        "availability": np.array([hours.owners, hours.starts, hours.lengths]).tobytes() if hours else b"",
         "model.weights": setup.recipe.start or b"",
     }
     for name in choices():
@@ -126,7 +144,34 @@ class Experiment(Setup):
     def client_state(self) -> dict[str, int]:
         """Each client keeps vectors of these names and lengths."""
         kept = {"memory": self.settings.algorithm.remembers, "residual": self.settings.keeps_residual}
-        return {name: self.layout.size for name, is_kept in kept.items() if is_kept}
+        lengths = {name: self.layout.size for name, is_kept in kept.items() if is_kept}
+        return lengths | ({"personal": self.personal.size} if self.personal.size else {})
+
+    @cached_property
+    def personal(self) -> Portion:
+        """Each client keeps values of its own for these tensors."""
+        return Portion.of(self.layout, self.settings.personal.kept_tensors(self.model))
+
+    @cached_property
+    def local(self) -> Portion:
+        """These tensors never travel. The server's vectors keep their first values."""
+        return Portion.of(self.layout, self.settings.personal.local_tensors(self.model))
+
+    @cached_property
+    def travelling(self) -> Portion:
+        personal = self.settings.personal
+        portion = Portion.of(self.layout, self.layout.names - personal.local_tensors(self.model))
+        if not portion.trainable and not isinstance(personal, LocalOnly):
+            raise InputError(f"personal: {personal.kind} would keep all of this model local. Use personal=local.")
+        if self.exact_lora and self.local.size:
+            adapters = {name for adapter in self.model.anatomy.adapters for name in (adapter.a, adapter.b, adapter.base)}
+            if adapters & personal.local_tensors(self.model):
+                raise InputError("personal: lora.aggregate exact needs every adapter to travel. Use lora.aggregate=mean.")
+        return portion
+
+    @cached_property
+    def exact_lora(self) -> ExactLora | None:
+        return ExactLora(self.layout, self.model.anatomy.adapters) if self.recipe.moves_base else None
 
     @cached_property
     def memory_shares(self) -> np.ndarray:
@@ -136,19 +181,34 @@ class Experiment(Setup):
     @cached_property
     def job_bytes(self) -> JobBytes:
         algorithm = self.settings.algorithm
-        dense = 4 * self.layout.trainable
-        buffers = 4 * self.layout.buffer_size
+        dense = 4 * self.travelling.trainable
+        buffers = 0 if self.exact_lora else 4 * self.travelling.buffers.size
         down = dense + buffers + (dense if algorithm.downloads_memory else 0)
-        up = self.settings.compression.length(self.layout.trainable) + buffers
+        if self.exact_lora:
+            down += 4 * self.exact_lora.download_entries(self.settings.cohort, len(self.roster.sizes))
+        up = self.settings.compression.length(self.travelling.trainable) + buffers
         return JobBytes(down, up + (dense if algorithm.measures_sensitivity else 0))
 
     def timeline(self, clock: Clock | None = None) -> Timeline:
         settings = self.settings
-        samples = settings.local.samples(self.roster.sizes)
+        sizes = self.roster.sizes
+        samples = settings.local.samples(sizes) * settings.algorithm.passes
+        samples = samples + settings.personal.further_samples(settings.local, sizes)
+        if settings.local.sam:
+            samples = 2 * samples
         if settings.algorithm.measures_sensitivity:
-            samples = samples + self.roster.sizes
+            samples = samples + sizes
         durations = self.fleet.durations(samples, *self.job_bytes)
-        timeline = Timeline(settings.seed, settings.cohort, durations, self.fleet.dropout, clock or Clock())
+        timeline = Timeline(
+            seed=settings.seed,
+            cohort=settings.cohort,
+            durations=durations,
+            dropout=self.fleet.dropout,
+            clock=clock or Clock(),
+            hours=self.hours,
+            selection=settings.selection,
+            sizes=sizes,
+        )
         settings.schedule.check(replace(timeline, clock=Clock(round=1)))
         return timeline
 

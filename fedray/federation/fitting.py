@@ -4,8 +4,11 @@ from typing import Any
 
 from fedray.base import hub, references
 from fedray.base.errors import InputError
+from fedray.data import spelling
 from fedray.data.dataset import Dataset
+from fedray.data.own_rows import NOBODY
 from fedray.data.partitions import Partition, Sites
+from fedray.data.store import Store
 from fedray.models.settings import suited_models
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings
@@ -46,6 +49,22 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
     _check_model(settings, dataset)
     _check_keys(settings, dataset)
     return settings
+
+
+def check_own_rows(settings: Settings, store: Store) -> None:
+    """Refuse a run that could not score the rows of a site that does not train, or that would select on nothing."""
+    for split in ("val", "test") if settings.personal.splits_model else ():
+        sites = store.examples(split).sites
+        if sites is not None and (strangers := sorted(set(map(str, sites[store.owners(split) == NOBODY])))):
+            raise InputError(
+                f"personal: under {settings.personal.kind} only a site that trains has a model, and these have {split} "
+                f"rows but none to train on: {spelling.listed(strangers)}. Remove those rows, or use ditto or finetune."
+            )
+    if settings.evaluate.best_by.startswith(BY_CLIENT) and (store.owners("val") == NOBODY).all():
+        raise InputError(
+            f"evaluate.best_by: no client has validation rows of its own for {settings.evaluate.best_by}. Choose "
+            f"{settings.evaluate.best_by.removeprefix(BY_CLIENT)}, or validate at the sites that train."
+        )
 
 
 def _check_model(settings: Settings, dataset: Dataset) -> None:

@@ -4,7 +4,7 @@ Models go beside a request and not inside it, so that one copy can serve many.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class JobResult:
     """This is a proposal, which is committed only if the server accepts the update."""
     update: Update | None = None
     """It is None if it was added to the reply's partial instead."""
+    rms_loss: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,27 @@ class TrainReply:
 
 @dataclass(frozen=True)
 class Evaluate:
+    """Measure the global model."""
+
     split: str
     rows: range
     in_full: bool
-    """Whether to measure each site too, and to give what was observed of each row."""
+    """Whether to measure each site and client too, and to give what was observed of each row."""
+
+
+@dataclass(frozen=True)
+class EvaluateClients:
+    """Measure each of some clients' own models on that client's own rows."""
+
+    split: str
+    clients: dict[int, Vector | None]
+    """Each client has its `personal` vector, if it has one yet. `NOBODY` stands for the rows that are no client's."""
+    in_full: bool
+
+
+class Group(NamedTuple):
+    rows: int
+    statistics: Statistics
 
 
 @dataclass(frozen=True)
@@ -90,9 +108,12 @@ class Measurement:
     finite: bool
     """Whether all the model's outputs were."""
     whole: Statistics
-    sites: dict[str, tuple[int, Statistics]]
-    """Each site has its number of rows, and their statistics."""
-    observed: list[np.ndarray]
+    owned: Statistics | None
+    """These are the statistics of the clients' rows. They are measured only where some rows are nobody's."""
+    sites: dict[str, Group]
+    clients: dict[int, Group]
+    observed: list[tuple[np.ndarray, np.ndarray]]
+    """Each pair has some rows, and what the task observed of them."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +124,13 @@ class Export:
     with_adapters: bool
 
 
-Request = Inspect | Train | Evaluate | Export
+@dataclass(frozen=True)
+class ExportClients:
+    """Give each of some clients a file of the tensors in which its model differs from the global one, if any do."""
+
+    clients: dict[int, Vector | None]
+
+
+Request = Inspect | Train | Evaluate | EvaluateClients | Export | ExportClients
 Downloads = tuple[Any, ...]
 """These go beside a request: a model or a list of them and, for training, the server's memory or None."""

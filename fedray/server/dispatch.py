@@ -13,11 +13,13 @@ from fedray.federation.stacks import Fork
 from fedray.server.wall_clock import WallTimeline
 from fedray.storage.client_states import ClientStates
 from fedray.storage.state import State
-from fedray.timing.timeline import Job, Turn
+from fedray.timing.timeline import Job, Timeline, Turn
 from fedray.training.facts import STACK_LIMITS
 
 
 class Dispatcher(ABC):
+    timeline: Timeline
+
     def __init__(self, experiment: Experiment, state: State, client_states: ClientStates, pool: Pool) -> None:
         self.experiment = experiment
         self.settings = experiment.settings

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from fedray.base.errors import TrainingFailed
+from fedray.base.statelessness import Statelessness
 from fedray.base.vectors import Weights, finite, finite_where_changed
 from fedray.federation.experiment import Experiment
-from fedray.federation.messages import Export, JobResult
+from fedray.federation.messages import JobResult
 from fedray.federation.pool import Pool
-from fedray.server import step
+from fedray.server import export, step
 from fedray.server.dispatch import VirtualDispatcher, WallDispatcher
 from fedray.server.evaluation import Evaluator, diverged
+from fedray.server.own_models import Models
 from fedray.storage.checkpoints import Checkpoints
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Best, Event, Record, State
@@ -62,6 +64,7 @@ class Server:
         """The server starts from the folder's newest checkpoint, if it has one."""
         self.experiment = experiment
         self.settings = experiment.settings
+        self.statelessness = Statelessness(self.settings.parts())
         self.first_buffers = first_model.buffers
         self.pool = pool
         self.folder = RunFolder(path)
@@ -87,6 +90,7 @@ class Server:
         played = _Round([], [], [])
         for turn in self.dispatcher.turns():
             self._play_turn(turn, played)
+        self.statelessness.check()
         needed = {job.version for job in state.clock.in_flight} | {state.clock.version}
         state.versions = {version: weights for version, weights in state.versions.items() if version in needed}
 
@@ -127,24 +131,21 @@ class Server:
         result |= {key: value for key, value in state.record.items() if key.startswith(("sim_", "bytes_", "val_"))}
         if self.settings.is_out_of_patience(state.record):
             result["stopped_by"] = "patience"
-        last_is_best = state.best.round == state.clock.round
+        last = self._models
+        best = None if state.best.round == state.clock.round else Models(state.best.weights, self.client_states.at_mark)
         outputs = None
         if test:
-            scores, details, outputs = self.evaluator.test_in_full(state.model.weights)
+            scores, details, outputs = self.evaluator.test_in_full(last)
             self.folder.write_details(details)
-            best = scores if last_is_best else self.evaluator.scores("test", state.best.weights)
+            at_best = self.evaluator.scores("test", best) if best else scores
             result |= scores
-            result |= {f"best_{key}": value for key, value in best.items() if key.startswith("test_")}
-
-        last = self.pool.submit(Export("model.safetensors", with_adapters=True), state.model.weights)
-        if last_is_best:
-            files = self.pool.result(last)
-            files["best.safetensors"] = files["model.safetensors"]
-        else:
-            best_call = self.pool.submit(Export("best.safetensors", with_adapters=False), state.best.weights)
-            files = self.pool.result(best_call) | self.pool.result(last)
-        self.folder.write_files(files)
+            result |= {f"best_{key}": value for key, value in at_best.items() if key.startswith("test_")}
+        export.write_models(self.experiment, self.pool, self.folder, last, best)
         return Finished({**result, "wall_seconds": self._wall_seconds()}, outputs)
+
+    @property
+    def _models(self) -> Models:
+        return Models(self.state.model.weights, self.client_states.get)
 
     def _play_turn(self, turn: Turn, played: _Round) -> None:
         state = self.state
@@ -174,6 +175,7 @@ class Server:
             return False
         state.last_accepting_round = state.clock.round
         state.rejections = 0
+        self.dispatcher.timeline.report(job, result.train_loss, result.rms_loss)
         if result.state is not None:
             self.client_states.put(job.client, self.pool.detach(result.state))
         if result.update:
@@ -199,10 +201,12 @@ class Server:
         state = self.state
         evaluate = self.settings.evaluate
         for split in ("val", "test") if evaluate.test else ("val",):
-            state.record |= self.evaluator.scores(split, state.model.weights)
+            state.record |= self.evaluator.scores(split, self._models)
         score = self.settings.score(state.record)
         if state.best is None or score > state.best.score:
             state.best = Best(state.clock.round, score, state.model.weights)
+            if self.settings.personal.personalises:
+                self.client_states.mark()
         if self.settings.stop.patience:
             state.record["best_round"] = state.best.round
 
@@ -223,7 +227,8 @@ class Server:
         if given_up:
             return TrainingFailed(
                 f"No update was accepted in {empty_rounds} rounds: every job was late or lost. Raise "
-                "schedule.seconds, or lower the devices' dropout; `fedray plan` shows who is dropped."
+                "schedule.seconds, lower the devices' dropout, or keep clients online for longer; `fedray plan` shows "
+                "who is dropped."
             )
         return None
 

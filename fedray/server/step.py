@@ -53,5 +53,10 @@ def step(
     if optimiser.lr != 1:
         change = np.multiply(change, optimiser.lr, dtype=np.float32)
     # Buffers skip the direction and the optimiser, so that a variance cannot turn negative.
-    model.weights = Weights(np.add(change, model.weights.parameters, dtype=np.float32), aggregate.vectors["buffers"])
+    stepped = Weights(np.add(change, model.weights.parameters, dtype=np.float32), aggregate.vectors["buffers"])
+    if experiment.local.size:  # A user's own direction or optimiser might move what never travels.
+        stepped = experiment.local.put_into(stepped, experiment.local.take(model.weights))
+    if experiment.exact_lora:
+        stepped = Weights(stepped.parameters, experiment.exact_lora.shifted_bases(stepped, -1))
+    model.weights = stepped
     return aggregate.weights

@@ -18,9 +18,12 @@ from fedray.methods.weighting import WEIGHTINGS, Weighting
 from fedray.models.settings import Lora, Model
 from fedray.settings.sections import Evaluate, Runtime, Stop, Tracking
 from fedray.tasks.kinds import TASKS
-from fedray.tasks.task import Task
+from fedray.tasks.task import BY_CLIENT, Task, with_client_forms
+from fedray.timing.availability import AVAILABILITIES, Availability
 from fedray.timing.devices import DEVICES, Devices
 from fedray.timing.schedules import SCHEDULES, FedBuff, Schedule
+from fedray.timing.selection import SELECTIONS, Selection
+from fedray.training.personal import PERSONALISATIONS, Personalisation
 from fedray.training.settings import Local
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
@@ -43,12 +46,15 @@ class Settings(Section):
     lora: Lora | None = None
     local: Local = _DEFAULT
     algorithm: Annotated[Algorithm, ALGORITHMS] = _DEFAULT
+    personal: Annotated[Personalisation, PERSONALISATIONS] = _DEFAULT
     weighting: Annotated[Weighting, WEIGHTINGS] = _DEFAULT
     aggregator: Annotated[Aggregator, AGGREGATORS] = _DEFAULT
     server: Annotated[ServerOptimiser, SERVER_OPTIMISERS] = _DEFAULT
     schedule: Annotated[Schedule, SCHEDULES] = _DEFAULT
     compression: Annotated[Compressor, COMPRESSORS] = _DEFAULT
     devices: Annotated[Devices, DEVICES] = _DEFAULT
+    availability: Annotated[Availability, AVAILABILITIES] = _DEFAULT
+    selection: Annotated[Selection, SELECTIONS] = _DEFAULT
     evaluate: Evaluate = _DEFAULT
     runtime: Runtime = _DEFAULT
     tracking: Tracking = _DEFAULT
@@ -84,6 +90,9 @@ class Settings(Section):
         methods = (self.algorithm, self.weighting, self.aggregator, self.server, self.compression)
         return not all(method.is_built_in for method in methods)
 
+    def parts(self) -> dict[str, Part]:
+        return {name: value for name, value in self if isinstance(value, Part)}
+
     def spent(self, record: Mapping[str, Any]) -> float:
         """The share of the run's budget, in rounds or in simulated time, that is gone after this line of history."""
         seconds = record.get("sim_seconds", 0) / self.stop.sim_seconds if self.stop.sim_seconds else 0
@@ -99,12 +108,13 @@ class Settings(Section):
 
     @property
     def _sign(self) -> int:
-        return -1 if self.task.directions()[self.evaluate.best_by] == "lower" else 1
+        return -1 if with_client_forms(self.task.directions())[self.evaluate.best_by] == "lower" else 1
 
     def _is_on_target(self, record: Mapping[str, Any]) -> bool:
         if self.stop.target is not None and self.score(record) >= self._sign * self.stop.target:
             return True
-        return self.stop.val_accuracy is not None and (record.get("val_accuracy") or 0) >= self.stop.val_accuracy
+        accuracy = record.get(f"val_{BY_CLIENT}accuracy" if self.personal.personalises else "val_accuracy")
+        return self.stop.val_accuracy is not None and (accuracy or 0) >= self.stop.val_accuracy
 
     def is_out_of_patience(self, record: Mapping[str, Any]) -> bool:
         if self.stop.patience is None or "best_round" not in record:
@@ -130,7 +140,8 @@ class Settings(Section):
         self._check_counts()
         sections = self._sections()
         forbidden = {need: reason for section in sections.values() for need, reason in section.forbids().items()}
-        for name, section in sections.items():
+        # The weighting comes last, since the schedule may have chosen it.
+        for name, section in sorted(sections.items(), key=lambda pair: pair[0] == "weighting"):
             for need in Need:
                 if need in forbidden and need in section.needs():
                     label = section.kind if isinstance(section, Part) else "it"

@@ -16,7 +16,7 @@ from fedray.settings import yaml_files
 from fedray.settings.schema import choices, sections
 
 Tree = dict[str, Any]
-_PATHS = ("output", "data.root", "partition.path", "model.weights", "devices.path")
+_PATHS = ("output", "data.root", "partition.path", "model.weights", "devices.path", "availability.path")
 """The values of these keys are paths."""
 _SOURCES = ("data.name", "weighting.data")
 """The values of these keys name data: a built-in data set, a path, or a reference to a user's code."""

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +33,8 @@ _RESULTS = (
     "partition.json",
     "splits.csv",
     "predictions.csv",
+    "clients.csv",
+    "personal",
 )
 _LOCK = ".lock"
 
@@ -110,6 +114,15 @@ class RunFolder:
     def client_names(self) -> list[str] | None:
         """Clients that are sites have their sites' names."""
         return self.read("checkpoint/run.json").get("client_names") if self.checkpoint.exists() else None
+
+    def personal_file(self, client: int, name: str | None, best: bool) -> Path:
+        """This file has the tensors in which a client's model differs from the global one."""
+        site = "" if name is None else "-" + re.sub(r"[^\w.-]+", "_", name)[:50]
+        return self.path / ("personal/best" if best else "personal") / f"{client}{site}.safetensors"
+
+    def clear_personal_files(self) -> None:
+        if (self.path / "personal").exists():
+            shutil.rmtree(self.path / "personal")
 
     def history(self, after: int = 0) -> list[Record]:
         """Return a record for each round that came after round `after`."""

@@ -22,7 +22,8 @@ _MANIFEST = "checkpoint/run.json"
 # These change no number. Files named by path are held to their contents instead.
 _FREE_SECTIONS = ("output", "tracking")
 _FREE_KEYS = (
-    *("data.name", "data.root", "partition.path", "model.weights", "weighting.data", "devices.path", "evaluate.test"),
+    *("data.name", "data.root", "partition.path", "model.weights", "weighting.data", "devices.path"),
+    *("availability.path", "evaluate.test"),
     *("runtime.actors", "runtime.gpus_per_actor", "runtime.address"),
     *("runtime.replay", "runtime.hang_seconds", "runtime.checkpoint_seconds"),
 )
@@ -61,6 +62,9 @@ def create(folder: RunFolder, experiment: Experiment, store: DividedStore) -> No
     model = experiment.model
     about = {"format": FORMAT, **store.dataset.about(), **model.preprocessing, "outputs": model.outputs}
     about["metrics"] = experiment.task.directions()
+    personal = experiment.settings.personal
+    if personal.personalises:
+        about["local_tensors"] = sorted(personal.local_tensors(model))
     files.write_json(folder.path / "model.json", about)
     files.write(folder.path / "class_counts.json", json.dumps(experiment.roster.class_counts.as_json()))
     rows = [store.rows(client).tolist() for client in range(len(experiment.roster.sizes))]
@@ -86,7 +90,7 @@ def write_config(folder: RunFolder, settings: Settings) -> None:
 
 
 def check_settings(folder: RunFolder, settings: Settings) -> None:
-    then = folder.read(_MANIFEST)["settings"]
+    then = migrations.settings(folder.read(_MANIFEST)["settings"])
     now = arithmetic(settings)
     if settings.rounds < (played := len(folder.history())):
         raise InputError(f"rounds: {folder.path} has already played {played}. A resume can only add to that.")

@@ -1,5 +1,6 @@
 """What was written in an earlier format is brought up to today's as it is read."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,15 @@ import xxhash
 
 from fedray.data.settings import Data
 
-_ADDED_IN_FORMAT_2 = {
+_NEW_CHOICES = {
     "aggregator.kind": "mean",
+    "personal.kind": "none",
+    "availability.kind": "always",
+    "selection.kind": "uniform",
+    **dict.fromkeys(("partition.shift", "local.sam", "local.transform")),
+}
+"""Format 1 had none of these keys, and ran as these values do."""
+_ADDED_TO_CAMPAIGNS = {
     "runtime.accelerate": True,
     "data.legacy": True,
     "task.kind": "auto",
@@ -23,6 +31,9 @@ def checkpoint(saved: dict[str, Any], vectors: dict[str, np.ndarray]) -> None:
     """Change a checkpoint's JSON, and the vectors that it names, in place. Those of format 1 do not say so."""
     if "format" in saved:
         return
+    length = math.prod(saved["clients"].pop("shape"))
+    places = saved["clients"]["places"]
+    places.update({client: (name, row * length, length) for client, (name, row) in places.items()})
     model = saved["state"]["model"]
     sums = model.pop("tally")
     model["partial"] = {"scores": list(map(_score, sums["claims"])), "sums": sums["sums"]}
@@ -45,8 +56,13 @@ def data_settings(data: Data, first_format: int) -> Data:
 
 
 def fingerprints(stored: dict[str, str]) -> dict[str, str]:
-    added = ("aggregator", "task", "a loss, metric or transform")
-    return {**{f"the code of {name}": _NO_CODE for name in added}, **stored}
+    added = ("aggregator", "task", "personal", "availability", "selection", "a loss, metric or transform")
+    return {**{f"the code of {name}": _NO_CODE for name in added}, "availability": _NO_CODE, **stored}
+
+
+def settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Give the dotted keys that a run is held to."""
+    return {**_NEW_CHOICES, **({"lora.aggregate": "mean"} if "lora.rank" in stored else {}), **stored}
 
 
 def model_description(stored: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +79,7 @@ def identity(stored: dict[str, Any]) -> dict[str, Any]:
     groups = {}
     for name, keys in stored["groups"].items():
         is_whole_run = "runtime.clock" in keys and "seed" in keys and name != "base"
-        groups[name] = {**_ADDED_IN_FORMAT_2, **keys} if is_whole_run else keys
+        groups[name] = {**_ADDED_TO_CAMPAIGNS, **settings(keys)} if is_whole_run else keys
         if "the code of algorithm" in keys:
             groups[name] = fingerprints(groups[name])
     return {"format": 2, "groups": groups, "defaults": FORMAT_1_DEFAULTS}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from fedray.base.errors import InputError, suggest
+from fedray.base.errors import suggest
 from fedray.base.parts import Choice, Part
 from fedray.data.readers.tables import Row, Table
 
@@ -26,17 +26,24 @@ class Hours:
     clients: int
     period: int
     owners: np.ndarray
+    """Each window is this client's. They are in order."""
     starts: np.ndarray
     lengths: np.ndarray
 
-    def online_until(self, now: float) -> np.ndarray:
-        """Give the second at which each client goes offline. For one that is offline, that is now."""
-        ticks = round(now * _TICKS)
-        left = self.lengths - (ticks - self.starts) % self.period
-        ends = np.where(self.lengths < self.period, (ticks + left) / _TICKS, math.inf)
-        until = np.full(self.clients, now, float)
-        until[self.owners[left > 0]] = ends[left > 0]
-        return until
+    def online(self, now: float) -> np.ndarray:
+        """Say for each client whether it is online."""
+        is_online = np.zeros(self.clients, bool)
+        is_online[self.owners[self._ticks_left(now, slice(None)) > 0]] = True
+        return is_online
+
+    def stays_online(self, client: int, now: float, seconds: float) -> bool:
+        """Say whether a client is online now, and for so many seconds more."""
+        own = slice(*np.searchsorted(self.owners, [client, client + 1]))
+        is_endless = self.lengths[own] >= self.period
+        return bool((is_endless | (self._ticks_left(now, own) >= max(1, round(seconds * _TICKS)))).any())
+
+    def _ticks_left(self, now: float, windows: slice) -> np.ndarray:
+        return self.lengths[windows] - (round(now * _TICKS) - self.starts[windows]) % self.period
 
     def next_opening(self, now: float) -> float:
         """Give the first second after now at which a window opens."""
@@ -97,8 +104,6 @@ class Trace(Availability):
         windows = defaultdict[int, list[tuple[int, int]]](list)
         for row in table.rows:
             windows[_client(table, row, clients, numbers)].append(self._window(table, row))
-        if not windows:
-            raise InputError(f"{self.path} has no rows, so no client would ever be online.")
         last_end = max(end for own in windows.values() for _, end in own)
         period = round(self.repeat_seconds * _TICKS) if self.repeat_seconds else last_end
         joined = [(client, *window) for client in sorted(windows) for window in _joined(windows[client], period)]
@@ -118,7 +123,7 @@ class Trace(Availability):
 
 
 def _client(table: Table, row: Row, clients: int, numbers: dict[str, int]) -> int:
-    given = row["client"].strip()
+    given = row.cells["client"].strip()
     if given in numbers:
         return numbers[given]
     if any(name.isdigit() for name in numbers) or (numbers and not given.isdigit()):

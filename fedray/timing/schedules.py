@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fedray.base.errors import InputError
-from fedray.base.parts import BadKey, Choice, Need, Part, Share
+from fedray.base.errors import InputError, TrainingFailed
+from fedray.base.parts import BadKey, Choice, Need, Part, Share, names_in
 from fedray.base.vectors import share_of
 from fedray.timing.timeline import Timeline, Turn
 
 _DISCOUNT_DEFAULTS: dict[str, dict[str, float]] = {"constant": {}, "polynomial": {"a": 0.5}, "hinge": {"a": 10, "b": 4}}
+_MOST_LOST_IN_A_ROW = 20_000
 
 
 class Schedule(Part):
@@ -39,13 +40,25 @@ class Schedule(Part):
         """A schedule with a rate mixes each arrival into the model at once, rather than averaging it with others."""
         return None
 
+    def needs(self) -> set[Need]:
+        return {Need.SHARED_MODEL} if self.asynchronous else set()
+
     def forbids(self) -> dict[Need, str]:
-        if not self.asynchronous:
-            return {}
-        return {Need.ROUNDS: f"{self.kind} has no such rounds. Use fedprox with it, or schedule.kind=quorum."}
+        forbidden = {}
+        if self.asynchronous:
+            forbidden[Need.ROUNDS] = f"{self.kind} has no such rounds. Use fedprox with it, or schedule.kind=quorum."
+        if not {"sample_cohort", "super"} & names_in(type(self).choose.__code__):
+            forbidden[Need.SELECTION] = f"{self.kind} chooses for itself. Use timeline.sample_cohort() in its choose."
+        return forbidden
 
     def check(self, timeline: Timeline) -> None:
         """Refuse a run in which nothing could ever arrive."""
+        timeline.selection.check(len(timeline.durations), timeline.cohort)
+        if timeline.hours and (timeline.hours.longest_stays() < timeline.durations).all():
+            raise InputError(
+                f"availability: no client stays online for as long as its job takes. The fastest needs "
+                f"{timeline.durations.min():.3g} s: lengthen the windows, or give clients less work."
+            )
         self._cohort(timeline)
         fastest = round(float(timeline.durations[timeline.dropout < 1].min()), 9)
         if fastest > self.deadline(timeline):
@@ -136,14 +149,22 @@ class Asynchronous(Schedule):
 
     def play(self, timeline: Timeline) -> Iterator[Turn]:
         clock = timeline.clock
-        if not clock.in_flight:
+        if not clock.jobs_started:
             for client in self._cohort(timeline):
                 timeline.start(client)
+            clock.vacancies = max(0, timeline.cohort - len(clock.in_flight)) if timeline.hours else 0
+        lost_in_a_row = 0
         while clock.arrivals < clock.round * timeline.cohort:
-            job = timeline.next_ending()
-            assert job is not None
-            yield timeline.turn([job], step=job.arrived and clock.arrivals % self.arrivals_per_step() == 0)
-            timeline.start(timeline.sample_idle())
+            if job := timeline.next_ending(timeline.next_chance()):
+                lost_in_a_row = 0 if job.arrived else lost_in_a_row + 1
+                if lost_in_a_row > _MOST_LOST_IN_A_ROW + timeline.cohort * 100:
+                    raise TrainingFailed(
+                        f"{lost_in_a_row:,} jobs in a row were lost. Lower the devices' dropout, or keep clients "
+                        "online for longer."
+                    )
+                yield timeline.turn([job], step=job.arrived and clock.arrivals % self.arrivals_per_step() == 0)
+                clock.vacancies += 1
+            timeline.fill_vacancies()
 
 
 class FedAsync(Asynchronous):

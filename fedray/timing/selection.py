@@ -8,16 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedray.base.parts import BadKey, Choice, Need, Part
-
-
-@dataclass(frozen=True)
-class Report:
-    """A client sent this with its last accepted update."""
-
-    round: int
-    loss: float
-    rms_loss: float
+from fedray.base.errors import InputError
+from fedray.base.parts import Choice, Need, Part
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,7 @@ class _FullCohort(Selection):
 
     def check(self, clients: int, cohort: int) -> None:
         if cohort == clients:
-            raise BadKey("selection", f"{self.kind} has no choice, since all train at once. Lower clients_per_round.")
+            raise InputError(f"selection: {self.kind} has no choice, since all train at once. Lower clients_per_round.")
 
 
 class PowerOfChoice(_FullCohort):
@@ -90,7 +82,7 @@ class PowerOfChoice(_FullCohort):
     def check(self, clients: int, cohort: int) -> None:
         super().check(clients, cohort)
         if self.candidates and not cohort <= self.candidates <= clients:
-            raise BadKey("selection.candidates", f"it must be from the cohort's {cohort} to the {clients} clients.")
+            raise InputError(f"selection.candidates: it must be from the cohort's {cohort} to the {clients} clients.")
 
     def choose(self, clients: Clients, count: int) -> Iterable[int]:
         wanted = math.ceil((self.candidates or 2 * clients.cohort) * count / clients.cohort)

@@ -7,7 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from fedray.base.errors import InputError
 from fedray.base.randomness import stream
+from fedray.base.vectors import Vector, read_only
+from fedray.timing.availability import Hours
+from fedray.timing.selection import Clients, Selection, Uniform
 
 Status = Literal["accepted", "late", "lost", "rejected", "unused"]
 
@@ -26,7 +30,7 @@ class Job:
     """The server had taken so many steps when the client downloaded the model."""
     started: float
     lost: bool
-    """This is set if the client drops out, so that its update never arrives."""
+    """This is set if the client drops out or goes offline, so that its update never arrives."""
     late: bool = False
     """This is set if the job was still in flight when its round ended."""
     staleness: int = 0
@@ -56,6 +60,10 @@ class Clock:
     arrivals: int = 0
     in_flight: list[Job] = field(default_factory=list)
     """These jobs have started and not yet ended. The list is a heap."""
+    vacancies: int = 0
+    """An asynchronous schedule would start so many more jobs, if it found clients online."""
+    reports: Vector = field(default_factory=lambda: np.empty(0))
+    """If a policy reads them, these rows have each client's last loss, its root mean square, and that job's round."""
 
 
 @dataclass
@@ -70,16 +78,80 @@ class Timeline:
     dropout: np.ndarray
     """A job is lost with this probability on each client."""
     clock: Clock = field(default_factory=Clock)
+    hours: Hours | None = None
+    """None means that every client is always online."""
+    selection: Selection = field(default_factory=Uniform)
+    sizes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """Each client has so many training examples. Only a policy reads them."""
+
+    def __post_init__(self) -> None:
+        if self.selection.reads_losses and not self.clock.reports.size:
+            self.clock.reports = np.repeat([[math.inf], [math.inf], [0]], len(self.durations), axis=1)
 
     def sample_cohort(self) -> list[int]:
-        """Draw the clients of the current round."""
+        """Choose the clients of the current round. If none is online, the clock first moves on until one is."""
+        if self.hours and not self.hours.online(self.clock.now).any():
+            self.clock.now = self.hours.next_opening(self.clock.now)
         rng = stream(self.seed, "cohort", self.clock.round)
-        return sorted(rng.choice(len(self.durations), self.cohort, replace=False).tolist())
+        if self._is_plain:
+            return sorted(rng.choice(len(self.durations), self.cohort, replace=False).tolist())
+        return self._selected(self.cohort, rng)
 
-    def sample_idle(self) -> int:
-        """Draw one of the clients that have no job in flight."""
+    def fill_vacancies(self) -> None:
+        """Start a job on an idle client for each vacancy, as far as any are online."""
+        while self.clock.vacancies:
+            rng = stream(self.seed, "idle", self.clock.jobs_started)
+            chosen = [self._draw_idle(rng)] if self._is_plain else self._selected(1, rng)
+            if not chosen:
+                return
+            self.start(chosen[0])
+            self.clock.vacancies -= 1
+
+    def next_chance(self) -> float:
+        """Give the time at which a client may come online to fill a vacancy."""
+        return self.hours.next_opening(self.clock.now) if self.hours and self.clock.vacancies else math.inf
+
+    def report(self, job: Job, loss: float, rms_loss: float) -> None:
+        """Note the losses that came with an accepted update."""
+        if self.selection.reads_losses:
+            self.clock.reports[:, job.client] = (loss, rms_loss, job.round)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether any client may be drawn, which takes a time that does not grow with their number."""
+        return self.hours is None and not self.selection.reads_losses
+
+    def _selected(self, wanted: int, rng: np.random.Generator) -> list[int]:
+        """Let the policy choose among the clients that are online and idle."""
+        clock = self.clock
+        is_free = self.hours.online(clock.now) if self.hours else np.ones(len(self.durations), bool)
+        is_free[[job.client for job in clock.in_flight]] = False
+        available = np.flatnonzero(is_free)
+        count = min(wanted, len(available))
+        if not count:
+            return []
+        losses, rms_losses, rounds = read_only(clock.reports) if clock.reports.size else np.empty((3, 0))
+        clients = Clients(
+            available=read_only(available),
+            sizes=read_only(self.sizes),
+            job_seconds=read_only(self.durations),
+            losses=losses,
+            rms_losses=rms_losses,
+            last_rounds=rounds,
+            round=clock.round,
+            cohort=self.cohort,
+            rng=rng,
+        )
+        chosen = np.array(list(self.selection.choose(clients, count)))
+        if not (0 < len(chosen) <= count and np.isin(chosen, available).all() and len(np.unique(chosen)) == len(chosen)):
+            raise InputError(
+                f"selection: {self.selection.kind} chose {chosen[:20].tolist()}. It must choose from 1 to {count} "
+                "distinct clients of clients.available."
+            )
+        return sorted(map(int, chosen))
+
+    def _draw_idle(self, rng: np.random.Generator) -> int:
         busy = sorted([job.client for job in self.clock.in_flight])
-        rng = stream(self.seed, "idle", self.clock.jobs_started)
         # The draw is a rank among the idle clients. Stepping over each busy client turns it into a client's number.
         client = int(rng.integers(len(self.durations) - len(busy)))
         for other in busy:
@@ -93,6 +165,8 @@ class Timeline:
         clock = self.clock
         dropout = self.dropout[client]
         lost = bool(dropout > 0 and stream(self.seed, "dropout", client, clock.jobs_started).random() < dropout)
+        if self.hours and not self.hours.stays_online(client, clock.now, self.durations[client]):
+            lost = True
         job = Job(
             finished=self.after(self.durations[client]),
             client=int(client),
@@ -123,7 +197,7 @@ class Timeline:
     def _wait(self, deadline: float) -> Job | None:
         """Remove and return the next job to end, unless it ends after the deadline. The wall clock overrides this."""
         in_flight = self.clock.in_flight
-        return heapq.heappop(in_flight) if in_flight[0].finished <= deadline else None
+        return heapq.heappop(in_flight) if in_flight and in_flight[0].finished <= deadline else None
 
     def cancel_rest(self) -> list[Job]:
         """Mark all the jobs in flight as late, and return them."""

@@ -19,6 +19,9 @@ class Personalisation(Part):
     personalises: ClassVar[bool] = True
     """Whether a client may use another model than the global one."""
 
+    splits_model: ClassVar[bool] = False
+    """Whether some tensors exist only at the clients, so that there is no global model to score."""
+
     def local_tensors(self, model: ModelFacts) -> frozenset[str]:
         """Name the tensors that never travel."""
         return frozenset()
@@ -26,6 +29,9 @@ class Personalisation(Part):
     def kept_tensors(self, model: ModelFacts) -> frozenset[str]:
         """Name the tensors of which each client keeps values of its own."""
         return self.local_tensors(model)
+
+    def needs(self) -> set[Need]:
+        return {Need.SINGLE_UPDATES}
 
     def further_samples(self, local: Local, sizes: np.ndarray) -> np.ndarray | int:
         """A job processes so many samples beside the usual ones."""
@@ -38,12 +44,14 @@ class Shared(Personalisation):
     kind: str = "none"
     personalises = False
 
+    def needs(self) -> set[Need]:
+        return set()
+
 
 class PartlyLocal(Personalisation):
     """Some tensors stay with each client. In the global model they keep their first values."""
 
-    def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES}
+    splits_model = True
 
     def forbids(self) -> dict[Need, str]:
         reason = f"under personal {self.kind} only the clients have one. Use ditto, finetune or none."
@@ -103,9 +111,6 @@ class Ditto(_TrainsFurther):
     def kept_tensors(self, model: ModelFacts) -> frozenset[str]:
         return model.layout.names
 
-    def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES}
-
 
 class FineTune(Personalisation):
     """Train a copy of the global model on a client before that client is scored."""
@@ -113,6 +118,12 @@ class FineTune(Personalisation):
     kind: str = "finetune"
     epochs: PositiveInt = Field(1, description="Epochs of fine-tuning. They take no simulated time.")
     lr: PositiveFloat | None = Field(None, description="Its learning rate. Default: `local.lr`, with no decay.")
+
+    def needs(self) -> set[Need]:
+        return set()
+
+    def tuning(self, local: Local) -> Local:
+        return local.model_copy(update={"epochs": self.epochs, "steps": None, "lr": self.lr or local.lr})
 
 
 class LocalOnly(PartlyLocal):

@@ -1,5 +1,6 @@
 """MONAI is imported here. That takes seconds, so it is put off until a segmentation needs it."""
 
+import contextlib
 import functools
 import os
 import random
@@ -15,8 +16,13 @@ def monai() -> Any:
     """
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    state = random.getstate()
-    import monai
+    import torch
 
-    random.setstate(state)
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if not hasattr(torch.jit, "interface"):
+            # MONAI 1.6 marks two classes of an unrelated network with this decorator, which PyTorch 2.16 lacks.
+            vars(torch.jit)["interface"] = lambda marked: marked
+            undo.callback(delattr, torch.jit, "interface")
+        import monai
     return monai

@@ -6,12 +6,14 @@ Only the server hands out slots. A slot is free again when the last array that v
 """
 
 import contextlib
+import ctypes
 import functools
 import math
 import mmap
 import os
 import pickle
 import secrets
+import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -25,6 +27,7 @@ SMALLEST_BYTES = 2**13
 """A smaller array stays inside its pickle."""
 _BYTES_TOUCHED_AT_A_TIME = 2**17
 _CACHE_LINE_BYTES = 64
+_CLOSE_ON_EXEC = 1
 
 
 class Block(NamedTuple):
@@ -50,7 +53,10 @@ class Block(NamedTuple):
 def _create_block(length: int) -> tuple[Block, int]:
     """Return a new block, and the file descriptor that keeps it."""
     name = f"fedray-{secrets.token_hex(16)}"
-    descriptor = os.memfd_create(name)
+    # Pythons that are built for old systems, as conda's and uv's are, lack `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, length)
     return Block(f"/proc/{os.getpid()}/fd/{descriptor}", name), descriptor
 
@@ -58,7 +64,7 @@ def _create_block(length: int) -> tuple[Block, int]:
 @functools.cache
 def beacon() -> Block | None:
     """Return a tiny block. An actor that can reach it can reach all of this process's blocks. Only Linux has blocks."""
-    if not hasattr(os, "memfd_create"):
+    if sys.platform != "linux":
         return None
     block, _ = _create_block(1)
     return block

@@ -63,6 +63,8 @@ def test_on_pytorchs_own_kernels(model):
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_what_the_kernels_cannot_follow_runs_without_them(twist, form):
+    if twist == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     check(lambda channels, classes: sample_models.Twisted(twist), (8, 8), form)
 
 

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import pickle
 import random
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from fedray.runtime.arena import SMALLEST_BYTES, Arena, ReplySlots, beacon
 
-pytestmark = pytest.mark.skipif(beacon() is None, reason="only Linux has the arena")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the arena")
 ENTRIES = SMALLEST_BYTES // 4
 
 

@@ -89,12 +89,17 @@ def plan(
 
 
 def predict(
-    folder: str | os.PathLike[str], images: Any, *, best: bool = False, output: str | os.PathLike[str] | None = None
+    folder: str | os.PathLike[str],
+    images: Any,
+    *,
+    best: bool = False,
+    client: str | int | None = None,
+    output: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Predict with a run's final model, or with its best: see `Run.predict`."""
     from fedray.base import places
 
-    return Run(places.existing(folder)).predict(images, best=best, output=output)
+    return Run(places.existing(folder)).predict(images, best=best, client=client, output=output)
 
 
 def sync(folder: str | os.PathLike[str], overrides: Overrides = None) -> None:

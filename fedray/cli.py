@@ -78,12 +78,13 @@ def predict(
         Path, typer.Argument(metavar="INPUT", help="A file, a folder or a table, as the run trained on.")
     ],
     best: Annotated[bool, typer.Option("--best", help="Use the model of the best round, not of the last.")] = False,
+    client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this site's or client's own model.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Where a segmentation's masks go.")] = None,
 ) -> None:
     """Print a run's model's predictions, as CSV."""
     from fedray.reports.tables import as_csv
 
-    sys.stdout.write(as_csv(fedray.predict(folder, inputs, best=best, output=output)))
+    sys.stdout.write(as_csv(fedray.predict(folder, inputs, best=best, client=client, output=output)))
 
 
 @app.command()

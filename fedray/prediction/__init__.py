@@ -11,9 +11,9 @@ from fedray.storage.folder import RunFolder
 _PREDICTORS: dict[str, type[Predictor]] = {"images": ImagePredictor, "table": TablePredictor, "text": TextPredictor}
 
 
-def predictor_of(folder: RunFolder, best: bool = False) -> Predictor:
+def predictor_of(folder: RunFolder, best: bool = False, client: str | int | None = None) -> Predictor:
     about = folder.about()
-    return (MaskPredictor if about["task"] == "segmentation" else _PREDICTORS[about["inputs"]])(folder, best)
+    return (MaskPredictor if about["task"] == "segmentation" else _PREDICTORS[about["inputs"]])(folder, best, client)
 
 
 def _load_pyfunc(path: str) -> Predictor:

@@ -28,8 +28,8 @@ _NO_IMAGES = "There are no images to predict on."
 
 
 class ImagePredictor(Predictor):
-    def __init__(self, folder: RunFolder, best: bool = False) -> None:
-        super().__init__(folder, best)
+    def __init__(self, folder: RunFolder, best: bool = False, client: str | int | None = None) -> None:
+        super().__init__(folder, best, client)
         self.scale = Scale.of_run(self.about)
         # A run that does not say was trained on Pillow's reading of deep files.
         legacy = not self.about.get("full_depth", False)

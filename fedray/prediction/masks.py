@@ -30,8 +30,8 @@ from fedray.tasks.task import Column
 class MaskPredictor(Predictor):
     task: Segmentation
 
-    def __init__(self, folder: RunFolder, best: bool = False) -> None:
-        super().__init__(folder, best)
+    def __init__(self, folder: RunFolder, best: bool = False, client: str | int | None = None) -> None:
+        super().__init__(folder, best, client)
         self.preparation = Preparation.of_run(self.about)
         self.rule = Rule.of_run(self.about)
         self.values = MaskValues.of(self.about["masks"])

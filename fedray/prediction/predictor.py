@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedray.base import hub, references
-from fedray.base.errors import InputError
+from fedray.base.errors import InputError, suggest
 from fedray.data.settings import Data
 from fedray.models import building, lora, outputs
 from fedray.models.building import Preprocessing
@@ -27,8 +28,10 @@ from fedray.tasks.task import Column, Labels
 class Predictor(ABC):
     """Each input is prepared from that input alone, so its answer is the same in any company."""
 
-    def __init__(self, folder: RunFolder, best: bool = False) -> None:
+    def __init__(self, folder: RunFolder, best: bool = False, client: str | int | None = None) -> None:
+        """With a `client`, it is that client's own model."""
         self.about = folder.about()
+        self.lacks_client = client is None and bool(self.about.get("local_tensors"))
         weights = folder.path / ("best.safetensors" if best else "model.safetensors")
         if not weights.exists():
             raise InputError(f"{folder.path} has no {weights.name} yet. `fedray resume` writes it.")
@@ -39,7 +42,8 @@ class Predictor(ABC):
         if references.is_reference(task.get("loss") or ""):
             del task["loss"]
         self.task = validate(Settings, {"task": task}).task.bound(Labels.of(self.about))
-        self.recipe, self.module, self.preprocessing = self._rebuilt(config, weights)
+        own = {} if client is None else _own_tensors(folder, client, best)
+        self.recipe, self.module, self.preprocessing = self._rebuilt(config, weights, own)
         self.module.eval()
 
     @property
@@ -64,18 +68,49 @@ class Predictor(ABC):
 
     @torch.no_grad()
     def outputs(self, inputs: Tensor) -> Tensor:
+        if self.lacks_client:
+            raise InputError("In this run only the clients have whole models. Name one with --client, or client=.")
         found = outputs.called(self.module, self.preprocessing(inputs).contiguous())
         return outputs.read(found, self.recipe, self.about["outputs"])
 
-    def _rebuilt(self, config: dict[str, Any], weights: Path) -> tuple[Recipe, nn.Module, Preprocessing]:
-        """Give the plain model, into which any adapters have been merged."""
-        if not (config.get("lora") and hub.is_named(config["model"]["name"])):
+    def _rebuilt(
+        self, config: dict[str, Any], weights: Path, own: dict[str, Tensor]
+    ) -> tuple[Recipe, nn.Module, Preprocessing]:
+        """Give the plain model, into which any adapters have been merged. A client's `own` tensors go over the rest."""
+        adapters = validate(Lora, config["lora"]) if config.get("lora") else None
+        if adapters is None or adapters.is_exact or not hub.is_named(config["model"]["name"]):
             spec = validate(Model, {**config["model"], "weights": str(weights)})
             recipe = Recipe.of(spec, None, 0, self.shape, self.task, self.about)
-            return recipe, *building.build(recipe)
-        sections = validate(Model, config["model"]), validate(Lora, config["lora"])
-        recipe = Recipe.of(*sections, config["seed"], self.shape, self.task, self.about)
+            module, preprocessing = building.build(recipe)
+            module.load_state_dict(own, strict=False)
+            return recipe, module, preprocessing
+        recipe = Recipe.of(validate(Model, config["model"]), adapters, config["seed"], self.shape, self.task, self.about)
         base, preprocessing = building.build(recipe)
         adapted: Any = lora.adapt(base, recipe)
         building.load(adapted, weights.read_bytes(), str(weights), only_trainable=True)
+        adapted.load_state_dict(own, strict=False)
         return recipe, adapted.merge_and_unload(), preprocessing
+
+
+def _own_tensors(folder: RunFolder, client: str | int, best: bool) -> dict[str, Tensor]:
+    """A client is given by its site's name or by its number. One with no file uses the global model."""
+    names = folder.client_names()
+    count = len(folder.read("partition.json"))
+    if names and isinstance(client, str) and (client in names or not client.isdecimal()):
+        if client not in names:
+            raise InputError(f"--client: no client is the site {client!r}. {suggest(client, names)}")
+        number = names.index(client)
+    elif str(client).isdecimal() and int(client) < count:
+        number = int(client)
+    else:
+        raise InputError(f"--client: {client!r} is not one of the clients 0 to {count - 1}.")
+    if "local_tensors" not in folder.about():
+        return {}
+    result = folder.read("result.json") if best else {}
+    path = folder.personal_file(number, names[number] if names else None, result.get("best_round") != result.get("rounds"))
+    if not path.parent.exists():
+        raise InputError(f"{path.parent} is missing. `fedray resume` writes it again.")
+    try:
+        return safetensors.torch.load_file(path) if path.exists() else {}
+    except safetensors.SafetensorError:
+        raise InputError(f"{path} is damaged. `fedray resume` writes it again.") from None

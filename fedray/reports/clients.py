@@ -1,13 +1,20 @@
 """What each client did in a run, or would do in a plan: who is slow, and who is never heard."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedray.reports.page import Page
-from fedray.reports.wording import counted, listing, score_text
+from fedray.reports.wording import counted, listing, metric_name, score_text
+from fedray.storage.folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedray.reports.page import Page
 
 STATUSES = ("accepted", "late", "lost", "rejected", "unused")
 DROPPED = ("late", "lost", "rejected")
@@ -42,6 +49,7 @@ class Clients:
         self.names = names
         self.count: int = self.class_counts.shape[0]
         self.sizes = self.class_counts.sum(axis=1) if sizes is None or about["multi_label"] else sizes
+        self.examples = self.sizes if sizes is None else sizes
         self.unit = "labels" if about["multi_label"] else about["noun"]
         self.classes: Sequence[str] = about["classes"]
         self.group = "decile" if about["task"] == "regression" else "class"
@@ -57,6 +65,28 @@ class Clients:
         self.weight_shares = np.bincount(owners, weights, self.count) / (weights.sum() or 1)
         self.job_seconds = np.bincount(owners, durations, self.count) / np.maximum(self.started, 1)
         self.always_dropped = (self.jobs["accepted"] == 0) & (self.dropped > 0)
+
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> Self:
+        sizes = np.array(list(map(len, folder.read("partition.json"))))
+        return cls(folder.events(), folder.class_counts(), folder.client_names(), folder.about(), sizes)
+
+    def frame(self, details: Mapping[str, Any]) -> pd.DataFrame:
+        """Give `clients.csv`. Each client's own scores are in `details.json`, if the run was tested."""
+        import pandas as pd
+
+        columns = {
+            "client": range(self.count),
+            "name": list(map(self.name, range(self.count))),
+            "size": self.examples,
+            "jobs": self.started,
+            **self.jobs,
+            "weight": self.weight_shares,
+            "job_seconds": np.where(self.started, self.job_seconds, np.nan),
+        }
+        scores = pd.DataFrame(details.get("clients", []))
+        counts = scores.filter(["val_rows", "test_rows"]).fillna(0).astype(int)
+        return pd.DataFrame(columns).join(scores.assign(**counts))
 
     def name(self, client: int) -> str:
         return self.names[client] if self.names else str(client)
@@ -110,7 +140,21 @@ def _slowest(clients: Clients) -> list[str]:
     return [f"Slowest: {clients.named(slowest)}, at {times} s a job, where the median is {median:,.2f} s."]
 
 
-def add_table(page: Page, clients: Clients, accuracies: Sequence[float | None] | None) -> None:
+def tell_who_is_served(page: Page, clients: Clients, details: Mapping[str, Any], metric: str, direction: str) -> None:
+    """Add to the page's answer which client does worst on its own test rows, and which best."""
+    key = f"test_{metric}"
+    scored = {client: own for client, own in enumerate(details.get("clients", ())) if own.get(key) is not None}
+    if len(scored) < 2:
+        return
+    worst, *_, best = sorted(scored, key=lambda client: scored[client][key], reverse=direction == "lower")
+    ends = [
+        f"{score_text(scored[client][key])} for {clients.named([client])} ({counted(scored[client]['test_rows'], 'row')})"
+        for client in (worst, best)
+    ]
+    page.say(f"On the clients' own test rows, {metric_name(metric)} is from {ends[0]} to {ends[1]}.")
+
+
+def add_table(page: Page, clients: Clients, details: Mapping[str, Any], metric: str = "") -> None:
     """List the clients by name, with those that are heard least at the top."""
     dropped_shares = clients.dropped / np.maximum(clients.started, 1)
     order = np.lexsort((-clients.job_seconds, -dropped_shares, ~clients.always_dropped))[:ROWS_SHOWN]
@@ -129,8 +173,11 @@ def add_table(page: Page, clients: Clients, accuracies: Sequence[float | None] |
             columns[status] = [f"{count:,}" for count in jobs[order]]
     if clients.weight_shares.any():
         columns["share of weight"] = [f"{share:.1%}" for share in clients.weight_shares[order]]
-    if accuracies:
-        columns["accuracy on its mix of classes"] = [score_text(accuracies[client]) for client in order]
+    if own := details.get("clients"):
+        columns["own test rows"] = [f"{own[client].get('test_rows', 0):,}" for client in order]
+        columns[f"own {metric_name(metric)}"] = [score_text(own[client].get(f"test_{metric}")) for client in order]
+    elif estimates := details.get("client_accuracy"):  # Format 1 estimated them.
+        columns["accuracy on its mix of classes"] = [score_text(estimates[client]) for client in order]
     caption = "Those that are dropped most often come first, then the slowest."
     if len(order) > _ROWS_IN_VIEW:
         caption += " The table scrolls."

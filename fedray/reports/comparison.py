@@ -7,6 +7,7 @@ import pandas as pd
 from fedray.base import files
 from fedray.reports import comparison_figures, tables, verdicts
 from fedray.reports import comparison_tables as columns
+from fedray.reports.comparison_sites import add_site_tables
 from fedray.reports.findings import Findings, cells
 from fedray.reports.page import PAPER_INCHES, Page
 from fedray.reports.statistics import LEVEL, ranks_better, seeds_needed
@@ -29,6 +30,7 @@ def write_comparison(findings: Findings) -> None:
     page = _opening(findings)
     for block in blocks:
         page.table(block.title or "Results", block.header, block.rows, " ".join(notes))
+    add_site_tables(page, findings)
     comparison_figures.add_final_scores(page, findings)
     comparison_figures.add_curves(page, findings)
     page.table("Statistics", *columns.header_and_rows(labels | scores), columns.scores_note(findings))

@@ -4,12 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fedray.tasks.classification import Classification
-from fedray.tasks.task import Task
+from fedray.settings.schema import Settings
+from fedray.tasks.task import BY_CLIENT, WORST_TENTH, with_client_forms
 
 COSTS = ("rounds", "sim_seconds", "bytes_up", "bytes_down")
-WORST_TENTH = "worst_tenth_accuracy"
-"""This score of a classification is measured on the test split alone."""
 
 
 class Criterion(NamedTuple):
@@ -31,21 +29,28 @@ class Criteria(NamedTuple):
 
     metrics: Mapping[str, Criterion]
     """All the runs measure these. The main one is first."""
-    has_worst_tenth: bool = False
+    personalised: bool = False
+    """Whether in any of the runs a client has a model of its own."""
 
     @classmethod
-    def shared_by(cls, tasks: Sequence[Task]) -> "Criteria":
+    def shared_by(cls, runs: Sequence[Settings]) -> "Criteria":
         """The tasks are of one kind, but each may have further metrics of a user's own."""
+        tasks = [settings.task for settings in runs]
         first, *others = (
             {name: Criterion(metric.lower_is_better, *metric.bounds) for name, metric in task.all_metrics().items()}
             for task in tasks
         )
         shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
-        return cls(shared, has_worst_tenth=isinstance(tasks[0], Classification))
+        return cls(shared, any(settings.personal.personalises for settings in runs))
 
     @property
     def main(self) -> str:
         return next(iter(self.metrics))
+
+    @property
+    def leading(self) -> str:
+        """Runs are ranked by this unless the user says otherwise."""
+        return BY_CLIENT + self.main if self.personalised else self.main
 
     @property
     def directions(self) -> dict[str, str]:
@@ -56,7 +61,7 @@ class Criteria(NamedTuple):
     def scores(self) -> dict[str, Criterion]:
         """Each score is under its key in `result.json`."""
         scores = self._on("test") | self._on("val") | self._on("best_test")
-        return scores | {WORST_TENTH: self.metrics["accuracy"]} if self.has_worst_tenth else scores
+        return scores | {WORST_TENTH + self.main: self.metrics[self.main]}
 
     @property
     def objectives(self) -> dict[str, Criterion]:
@@ -64,4 +69,4 @@ class Criteria(NamedTuple):
         return self._on("val") | dict.fromkeys(COSTS, COST)
 
     def _on(self, split: str) -> dict[str, Criterion]:
-        return {f"{split}_{name}": criterion for name, criterion in self.metrics.items()}
+        return {f"{split}_{name}": criterion for name, criterion in with_client_forms(self.metrics).items()}

@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedray.base.terminal import byte_size
 from fedray.reports import client_figures, outlines, score_figures, verdicts
-from fedray.reports.clients import Clients, add_table, tell_who_is_heard
+from fedray.reports.clients import Clients, add_table, tell_who_is_heard, tell_who_is_served
 from fedray.reports.page import Page
-from fedray.reports.wording import conditions, counted, headline_metrics, listing, metric_name, score_text
+from fedray.reports.wording import conditions, counted, headline_metrics, listing, metric_name, score_text, unforeseeable
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
+from fedray.tasks.task import BY_CLIENT
 
 _NOTHING_SPENT = {"round": 0, "sim_seconds": 0, "bytes_up": 0, "bytes_down": 0}
 
@@ -29,9 +28,7 @@ def write_report(folder: RunFolder) -> Path:
     result = folder.read("result.json") if folder.result.exists() else {}
     outcome = verdicts.Outcome(result, about["metrics"], config.get("evaluate.best_by", metrics[0]))
     details = folder.read("details.json") if outcome.split == "test" else {}
-    is_segmentation = about["task"] == "segmentation"
-    sizes = np.array(list(map(len, folder.read("partition.json")))) if is_segmentation else None
-    clients = Clients(folder.events(), folder.class_counts(), folder.client_names(), about, sizes)
+    clients = Clients.of_run(folder)
 
     headlines = _scores(outcome) | _costs(totals)
     page = Page(folder.path / "report.html", f"Run {folder.path.name}", conditions([config]), headlines)
@@ -40,13 +37,16 @@ def write_report(folder: RunFolder) -> Path:
         for text in verdicts.warnings(outcome, best_is_saved=(folder.path / "best.safetensors").exists()):
             page.warn(text)
         _tell_missed_classes(page, details, about["noun"])
+        _tell_whose_models(page, outcome, about)
+        tell_who_is_served(page, clients, details, metrics[0], about["metrics"][metrics[0]])
     else:
         page.warn(_unfinished(history, folder.why_it_failed()))
     if result.get("stopped_by") == "patience":
         page.say(f"The run ended early, since it had gained nothing after round {result['best_round']}.")
     tell_who_is_heard(page, clients)
 
-    score_figures.add_curves(page, history, result, metrics)
+    has_two_models = about.get("local_tensors") == []
+    score_figures.add_curves(page, history, result, [BY_CLIENT + metrics[0], *metrics] if has_two_models else metrics)
     if outcome.split == "test":
         _add_test_results(page, folder, details, about, clients)
         outlines.add_outlines(page, folder)
@@ -54,7 +54,7 @@ def write_report(folder: RunFolder) -> Path:
     if clients.events:
         client_figures.add_timeline(page, clients, totals["sim_seconds"])
         client_figures.add_participation(page, clients)
-    add_table(page, clients, details.get("client_accuracy"))
+    add_table(page, clients, details, metrics[0])
     _add_settings(page, config)
     return page.write()
 
@@ -67,10 +67,12 @@ def write_plan(path: Path, totals: Mapping[str, Any], clients: Clients, settings
         f"This run would take {counted(totals['round'], 'round')} and {totals['sim_seconds']:,.1f} simulated seconds, "
         f"and its clients would upload {byte_size(totals['bytes_up'])}."
     )
+    if caveat := settings and unforeseeable(settings):
+        page.warn(caveat)
     tell_who_is_heard(page, clients)
     client_figures.add_heat_map(page, clients)
     client_figures.add_timeline(page, clients, totals["sim_seconds"])
-    add_table(page, clients, accuracies=None)
+    add_table(page, clients, details={})
     return page.write()
 
 
@@ -78,7 +80,7 @@ def _add_test_results(
     page: Page, folder: RunFolder, details: Mapping[str, Any], about: Mapping[str, Any], clients: Clients
 ) -> None:
     """Draw what the task has written. A user's own may have written only the sites' scores."""
-    if "client_accuracy" in details:
+    if "test_recall" in details:
         score_figures.add_class_results(page, details, about, clients.names)
     if len(about["classes"]) > 1:
         score_figures.add_scores_by_class(page, details, list(about["metrics"]))
@@ -87,6 +89,17 @@ def _add_test_results(
         score_figures.add_predicted_against_true(page, predictions, about["noun"])
     if details.get("sites"):
         score_figures.add_site_table(page, details["sites"], about["noun"])
+
+
+def _tell_whose_models(page: Page, outcome: verdicts.Outcome, about: Mapping[str, Any]) -> None:
+    if about.get("local_tensors"):
+        page.say("Every score is of the clients' own models, each on its own client's rows.")
+    elif "local_tensors" in about:
+        own = score_text(outcome.score(BY_CLIENT + outcome.main))
+        page.say(
+            f"That is the global model. The clients' own models have a {metric_name(f'{outcome.split}_{outcome.main}')} "
+            f"of {own} on their own rows. The results by class, client and site are theirs."
+        )
 
 
 def _scores(outcome: verdicts.Outcome) -> dict[str, str]:

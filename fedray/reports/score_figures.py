@@ -15,6 +15,7 @@ from fedray.reports.page import Page
 from fedray.reports.tables import SITE_SIZE, largest_sites
 from fedray.reports.wording import capitalised, listing, metric_name, score_text
 from fedray.storage.state import Record
+from fedray.tasks.task import BY_CLIENT
 
 CLASSES_SHOWN = 20
 BARS_SHOWN = 20
@@ -52,7 +53,7 @@ def _add_main_curves(page: Page, history: Sequence[Record], result: Mapping[str,
                 best = history[result["best_round"] - 1]
                 ax.axvline(best[cost], color=BLACK, linestyle=":", linewidth=1, label="best round")
         axes[0].set_ylabel(short(metric_name(metric)))
-        if metric == "accuracy":
+        if metric.removeprefix(BY_CLIENT) == "accuracy":
             axes[0].yaxis.set_major_formatter(PercentFormatter(1))
         _add_legend(axes[0])
 
@@ -90,14 +91,17 @@ def add_class_results(
     classes = about["classes"]
     recalls = _known(details["test_recall"])
     height = _height_of_bars(max(len(recalls), len(site_names or ())))
-    caption = "A client's accuracy is the test recall of each class, weighted by that client's own mix of classes."
+    caption = "A client's accuracy is measured on its own test rows, with the model that it would use."
+    if "clients" not in details:  # Format 1 estimated it.
+        caption = "A client's accuracy is the test recall of each class, weighted by that client's own mix of classes."
+    accuracies = details.get("client_accuracy", [])
     with page.figure("recall", "Test results by class and client", caption, columns=2, height=height) as axes:
         _draw_shares(axes[0], recalls, "Recall", "classes")
         if site_names:
-            by_site = _known(dict(zip(site_names, details["client_accuracy"])))
-            _draw_shares(axes[1], by_site, "Accuracy on the site's mix of classes", "sites")
+            by_site = _known(dict(zip(site_names, accuracies)))
+            _draw_shares(axes[1], by_site, "Each site's accuracy", "sites")
         else:
-            _draw_client_accuracies(axes[1], details["client_accuracy"])
+            _draw_client_accuracies(axes[1], accuracies)
 
     confusion = details.get("confusion")
     curves = details.get("roc")

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedray.reports.wording import counted, headline_metrics, listing, metric_name, score_text
 from fedray.storage.state import Record
+from fedray.tasks.task import with_client_forms
 
 CLASS_SCORES = ("accuracy", "balanced_accuracy", "auc")
 """A classifier is judged on all of these, since accuracy alone hides what happens to a rare class."""
@@ -55,11 +56,14 @@ class Outcome:
         return self.result.get(f"{prefix}{self.split}_{metric}")
 
     def gain(self, metric: str, score: float, baseline: float) -> float:
-        return baseline - score if self.directions[metric] == "lower" else score - baseline
+        return baseline - score if self._is_lower_better(metric) else score - baseline
 
     def is_share(self, metric: str, score: float) -> bool:
         """A score that rises from 0 to 1 is judged by differences, and any other by ratios."""
-        return self.directions[metric] == "higher" and 0 <= score <= 1
+        return not self._is_lower_better(metric) and 0 <= score <= 1
+
+    def _is_lower_better(self, metric: str) -> bool:
+        return with_client_forms(self.directions)[metric] == "lower"
 
     def beats(self, score: float | None, baseline: float) -> bool:
         """Say whether a score of the main metric is clearly better than a baseline."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from fedray.base import references
 from fedray.base.terminal import byte_size
+from fedray.settings.schema import Settings
+from fedray.tasks.task import WORST_TENTH
 
 NAMES_LISTED = 8
 
@@ -16,7 +18,6 @@ _METRIC_WORDS |= {word: word.upper() for word in ("auc", "auprc", "f1", "rmse", 
 _METRIC_NAMES = {
     "bytes_up": "bytes uploaded",
     "bytes_down": "bytes downloaded",
-    "worst_tenth_accuracy": "accuracy of the worst tenth of clients",
 }
 _KEY_NAMES = {
     "partition.alpha": "α",
@@ -44,6 +45,8 @@ def metric_name(metric: str) -> str:
     """Turn a key such as `val_auc` into words such as "validation AUC"."""
     if metric.startswith("best_test_"):
         return f"{metric_name(metric.removeprefix('best_'))} at the best round"
+    if metric.startswith(WORST_TENTH):
+        return f"{metric_name(metric.removeprefix(WORST_TENTH))} of the worst tenth of clients"
     return _METRIC_NAMES.get(metric) or " ".join(_METRIC_WORDS.get(word, word) for word in metric.split("_"))
 
 
@@ -102,6 +105,16 @@ def conditions(configs: Sequence[Mapping[str, Any]]) -> str:
         sentences.append(f"Clients: {clients}, with {cohorts} in a round.")
     sentences.append(f"Budget: {_budget(configs)}.")
     return " ".join(sentences)
+
+
+def unforeseeable(settings: Settings) -> str | None:
+    """Say why a plan's timeline may not be the run's."""
+    if not settings.selection.reads_losses:
+        return None
+    return (
+        f"A plan cannot foresee selection {without_folders(settings.selection.kind)}, which reads the clients' losses. "
+        "This timeline is the one in which no client has reported any."
+    )
 
 
 def _budget(configs: Sequence[Mapping[str, Any]]) -> str:

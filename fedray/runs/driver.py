@@ -111,11 +111,15 @@ def execute(
 
 
 def _write_result(folder: RunFolder, finished: Finished, experiment: Experiment, store: DividedStore) -> None:
+    from fedray.reports.clients import Clients
+    from fedray.reports.tables import as_csv
     from fedray.runs import row_files
 
     row_files.write_splits(folder, experiment, store)
     if finished.test_outputs is not None:
-        row_files.write_predictions(folder, experiment, store.dataset, finished.test_outputs)
+        row_files.write_predictions(folder, experiment, store, finished.test_outputs)
+    details = {} if finished.test_outputs is None else folder.read("details.json")
+    files.write(folder.path / "clients.csv", as_csv(Clients.of_run(folder).frame(details)))
     files.write_json(folder.result, {**finished.result, "mlflow_run_id": None})
 
 

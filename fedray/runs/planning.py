@@ -8,10 +8,12 @@ import numpy as np
 from fedray.base.terminal import byte_size, console, show_pairs, show_table
 from fedray.data.dataset import Dataset
 from fedray.federation.experiment import Experiment, Setup
+from fedray.reports.wording import unforeseeable
 from fedray.runs.progress import summary
 from fedray.storage.state import Event
 
 _CLIENTS_SHOWN = 20
+_CLIENTS_NAMED = 30
 _STATUSES = ("accepted", "late", "lost", "unused")
 
 
@@ -67,16 +69,18 @@ class Plan:
         show_pairs(summary(experiment, self.dataset))
         for note in experiment.notes:
             console().print(f"Note: {note}")
+        if caveat := unforeseeable(experiment.settings):
+            console().print(f"Note: {caveat}")
         self._show_slowest(durations, jobs)
         accepted, late, lost, _ = jobs.T
         always_dropped = np.flatnonzero((accepted == 0) & (late + lost > 0))
-        named = ", ".join(map(self._name, always_dropped[:30])) + ("…" if len(always_dropped) > 30 else "")
         fastest, median, slowest = np.quantile(durations, [0, 0.5, 1])
         show_pairs(
             {
                 "Job time": f"fastest {fastest:.2f} s, median {median:.2f} s, slowest {slowest:.2f} s",
                 "Jobs": ", ".join(f"{count:,} {status}" for status, count in zip(_STATUSES, jobs.sum(axis=0))),
-                "Always dropped": named or "nobody",
+                "Always dropped": _listed(experiment, always_dropped),
+                "Never picked": _listed(experiment, np.flatnonzero(jobs.sum(axis=1) == 0)),
                 "Time": f"{totals['round']} rounds, {totals['sim_seconds']:,.1f} simulated s",
                 "Traffic": f"{byte_size(totals['bytes_up'])} up, {byte_size(totals['bytes_down'])} down",
             }
@@ -87,7 +91,7 @@ class Plan:
         slowest = np.sort(np.argsort(-durations, kind="stable")[:_CLIENTS_SHOWN])
         some_are_left_out = len(slowest) < len(durations)
         console().print(f"\nThe {len(slowest)} slowest of {len(durations):,} clients:" if some_are_left_out else "")
-        columns = {"client": list(map(self._name, slowest)), self.dataset.noun: list(map(str, roster.sizes[slowest]))}
+        columns = {"client": list(map(roster.name_of, slowest)), self.dataset.noun: list(map(str, roster.sizes[slowest]))}
         if np.count_nonzero(roster.class_counts.totals) > 1:
             mixes = roster.class_counts.sparse()[slowest].toarray()
             title = "main deciles" if self.dataset.task == "regression" else "main classes"
@@ -96,13 +100,14 @@ class Plan:
         columns |= {status: list(map(str, counts)) for status, counts in zip(_STATUSES[:3], jobs[slowest].T)}
         show_table(list(columns), list(zip(*columns.values())))
 
-    def _name(self, client: int) -> str:
-        names = self.experiment.roster.client_names
-        return names[client] if names else str(client)
-
     def _main_classes(self, counts: np.ndarray) -> str:
         main = [label for label in np.argsort(-counts, kind="stable")[:2] if counts[label]]
         return ", ".join(f"{self.dataset.classes[label][:14]} ({counts[label] / counts.sum():.0%})" for label in main)
+
+
+def _listed(experiment: Experiment, clients: np.ndarray) -> str:
+    names = ", ".join(map(experiment.roster.name_of, clients[:_CLIENTS_NAMED]))
+    return names + ("…" if len(clients) > _CLIENTS_NAMED else "") or "nobody"
 
 
 def _with_model_built_here(setup: Setup) -> Experiment:

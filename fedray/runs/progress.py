@@ -13,9 +13,10 @@ from fedray.reports import verdicts
 from fedray.reports.tables import largest_sites
 from fedray.reports.wording import metric_name, without_folders
 from fedray.settings import yaml_files
-from fedray.settings.schema import Settings
+from fedray.settings.schema import Settings, choices
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
+from fedray.tasks.task import BY_CLIENT, WORST_TENTH
 
 _SHORT_TITLES = {"balanced_accuracy": "balanced"}
 _SITES_SHOWN = 20
@@ -77,11 +78,14 @@ class Printed(Display):
         result = folder.read("result.json")
         rows = {"validation": (result, "val"), "test": (result, "test")}
         rows[f"test at best round ({result['best_round']})"] = (result, "best_test")
+        about = folder.about()
+        if about.get("local_tensors") == []:
+            rows["test, clients' own models"] = (result, "test_client")
         sites = folder.read("details.json").get("sites", {})
         for site, scores in largest_sites(sites, _SITES_SHOWN).items():
             rows[f"test at {site}"] = (scores, "test")
         console().print()
-        metrics = folder.about()["metrics"]  # The settings may still leave the task to the data.
+        metrics = about["metrics"]  # The settings may still leave the task to the data.
         show_table(
             ["", *(_SHORT_TITLES.get(metric) or metric_name(metric) for metric in metrics)],
             [[name, *(number(row.get(f"{key}_{metric}")) for metric in metrics)] for name, (row, key) in rows.items()],
@@ -89,8 +93,11 @@ class Printed(Display):
         pairs = {}
         if len(sites) > _SITES_SHOWN:
             pairs["Sites"] = f"these are the {_SITES_SHOWN} largest, and details.json has all {len(sites):,}"
-        if "worst_tenth_accuracy" in result:
-            pairs["Worst tenth"] = f"{number(result['worst_tenth_accuracy'])} accuracy among the worst-served clients"
+        if about.get("local_tensors"):
+            pairs["Models"] = "each row is scored by its client's own model, which is in personal/"
+        main = next(iter(metrics))
+        if (worst := result.get(WORST_TENTH + main)) is not None:
+            pairs["Worst tenth"] = f"{number(worst)} {metric_name(main)} on their own test rows; see clients.csv"
         pairs |= {
             "Time": "{rounds} rounds, {sim_seconds:,.1f} simulated s, {wall_seconds:.1f} s".format_map(result),
             "Traffic": f"{byte_size(result['bytes_up'])} up, {byte_size(result['bytes_down'])} down",
@@ -109,7 +116,7 @@ def number(value: float | None) -> str:
 
 
 def _score(metric: str, value: float | None) -> str:
-    return f"{value:.1%}" if metric == "accuracy" and value is not None else number(value)
+    return f"{value:.1%}" if metric.removeprefix(BY_CLIENT) == "accuracy" and value is not None else number(value)
 
 
 def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
@@ -119,6 +126,7 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
     lora = f", LoRA of rank {settings.lora.rank}" if settings.lora else ""
     kind = experiment.model.outputs
     outputs = "" if kind == "logits" else f"; its {kind} gives probabilities, which are read back as logits"
+    further = {name: part for name, part in settings.parts().items() if name not in (*_PARTS, "task", "partition")}
     return {
         **dataset.summary(settings.data.name),
         "Clients": f"{len(sizes):,} of {sizes.min():,} to {sizes.max():,} {dataset.noun}, {settings.cohort:,} a round",
@@ -127,6 +135,7 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
         "Loss": without_folders(settings.task.loss or settings.task.kind),
         "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
+        **{name.capitalize(): describe(part) for name, part in further.items() if part.kind != choices()[name].default},
     }
 
 

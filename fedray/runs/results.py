@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ class Run(Mapping[str, Any]):
         self._files = RunFolder(self.folder)
         self.result: dict[str, Any] = self._files.read("result.json")
         self._keep_alive = keep_alive
+        self._global_predictors: dict[bool, Predictor] = {}
 
     def __getitem__(self, key: str) -> Any:
         return self.result[key]
@@ -59,31 +59,47 @@ class Run(Mapping[str, Any]):
         return self._files.read("details.json")
 
     @property
+    def clients(self) -> pd.DataFrame:
+        """A row a client, as in `clients.csv`."""
+        from fedray.reports.clients import Clients
+
+        has_details = (self.folder / "details.json").exists()
+        return Clients.of_run(self._files).frame(self.details if has_details else {})
+
+    @property
     def model(self) -> nn.Module:
-        """The final model, on the CPU and in eval mode, with any LoRA merged."""
-        return self._predictor.module
+        """The final global model, on the CPU and in eval mode, with any LoRA merged."""
+        return self._predictor(False, None).module
 
     @property
     def best_model(self) -> nn.Module:
-        """The model of `best_round`, in the same form."""
-        return self._best_predictor.module
+        """The global model of `best_round`, in the same form."""
+        return self._predictor(True, None).module
 
-    def predict(self, images: Any, *, best: bool = False, output: str | os.PathLike[str] | None = None) -> pd.DataFrame:
+    def client_model(self, client: str | int, *, best: bool = False) -> nn.Module:
+        """The model that a client uses, by its site's name or its number."""
+        return self._predictor(best, client).module
+
+    def predict(
+        self,
+        images: Any,
+        *,
+        best: bool = False,
+        client: str | int | None = None,
+        output: str | os.PathLike[str] | None = None,
+    ) -> pd.DataFrame:
         """Predict on the kind of data that the run trained on, with the final model or that of `best_round`.
 
-        A segmentation writes its masks into the folder `output`.
+        With a `client`, it is that client's own model. A segmentation writes its masks into the folder `output`.
         """
-        predictor = self._best_predictor if best else self._predictor
-        return predictor.table(images, None if output is None else Path(output))
+        return self._predictor(best, client).table(images, None if output is None else Path(output))
 
-    @cached_property
-    def _predictor(self) -> Predictor:
+    def _predictor(self, best: bool, client: str | int | None) -> Predictor:
+        """The global models are kept. A client's is built anew, since there may be thousands."""
         from fedray.prediction import predictor_of
 
-        return predictor_of(self._files)
-
-    @cached_property
-    def _best_predictor(self) -> Predictor:
-        from fedray.prediction import predictor_of
-
-        return predictor_of(self._files, best=True)
+        if client is not None:
+            return predictor_of(self._files, best, client)
+        if best not in self._global_predictors:
+            self._global_predictors[best] = predictor_of(self._files, best)
+        return self._global_predictors[best]

@@ -17,18 +17,16 @@ MOST_CLASSES_LISTED = 100
 
 def write_splits(folder: RunFolder, experiment: Experiment, store: DividedStore) -> None:
     dataset = store.dataset
-    client_rows = store.division.client_rows
-    names = np.array(experiment.roster.client_names or range(len(client_rows)), object)
-    clients = np.empty(len(dataset.train), object)
-    clients[client_rows.order] = np.repeat(names, client_rows.sizes)
-    frames = []
-    for split in SPLITS:
-        own = [("split", split), ("client", clients if split == "train" else "")]
-        frames.append(frame_of([*_identity(dataset, split), *own]))
+    frames = [
+        frame_of([*_identity(dataset, split), ("split", split), ("client", _owners(experiment, store, split))])
+        for split in SPLITS
+        if len(dataset.splits[split])
+    ]
     files.write(folder.path / "splits.csv", as_csv(pd.concat(frames).sort_values("row", kind="stable")))
 
 
-def write_predictions(folder: RunFolder, experiment: Experiment, dataset: Dataset, outputs: np.ndarray) -> None:
+def write_predictions(folder: RunFolder, experiment: Experiment, store: DividedStore, outputs: np.ndarray) -> None:
+    dataset = store.dataset
     task = experiment.task
     predictions = task.predictions(outputs)
     columns = task.columns(predictions)
@@ -39,7 +37,13 @@ def write_predictions(folder: RunFolder, experiment: Experiment, dataset: Datase
     if isinstance(dataset, CaseDataset):
         from fedray.runs import outline_cases  # It loads PyTorch.
 
-        outline_cases.write(folder, dataset.splits["test"], outputs, experiment.settings.runtime.threads)
+        outline_cases.write(folder, store, outputs, experiment.settings.runtime.threads)
+
+
+def _owners(experiment: Experiment, store: DividedStore, split: str) -> np.ndarray:
+    """Name each row's client. The last name, which is empty, is `NOBODY`'s."""
+    roster = experiment.roster
+    return np.array([*map(roster.name_of, range(len(roster.sizes))), ""], object)[store.owners(split)]
 
 
 def _identity(dataset: Dataset, name: str) -> list[Column]:

@@ -16,7 +16,7 @@ from fedray.federation.pool import Pool
 from fedray.server import own_models
 from fedray.server.own_models import Models
 from fedray.tasks.metrics import worst_tenth
-from fedray.tasks.task import BY_CLIENT, Statistics
+from fedray.tasks.task import BY_CLIENT, WORST_TENTH, Statistics
 
 ACTIVATIONS_IN_A_CALL = 2**25
 Scores = dict[str, float | None]
@@ -60,7 +60,7 @@ class Evaluator:
         details[BY_CLIENT + main] = own_scores
 
         scores = self._scores("test", models, measured)
-        scores[f"worst_tenth_{main}"] = worst_tenth(own_scores, self.task.directions()[main] == "lower")
+        scores[WORST_TENTH + main] = worst_tenth(own_scores, self.task.directions()[main] == "lower")
         scores |= {f"constant_test_{name}": value for name, value in self.task.baseline(measured.whole, roster).items()}
         rows, outputs = map(np.concatenate, zip(*measured.observed))
         return scores, details, outputs[np.argsort(rows)]

@@ -16,11 +16,12 @@ from pydantic import Field, FiniteFloat, model_validator
 from fedray.base import files
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Share
-from fedray.reports.criteria import WORST_TENTH, Criteria
+from fedray.reports.criteria import Criteria
 from fedray.reports.wording import without_folders
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, check_distinct, overlap
+from fedray.tasks.task import BY_CLIENT, WORST_TENTH
 
 if TYPE_CHECKING:
     from fedray.runs.driver import Role
@@ -72,7 +73,7 @@ class ComparisonFile(CampaignFile):
 
     def fitted(self, criteria: Criteria) -> Self:
         """Settle the metric, and check it and the target, once the data has shown what the task is."""
-        file = self.model_copy(update={"metric": self.metric or f"test_{criteria.main}"})
+        file = self.model_copy(update={"metric": self.metric or f"test_{criteria.leading}"})
         scores = criteria.scores
         if file.metric not in scores:
             raise InputError(f"metric: {file.metric!r} is not measured in every run. {suggest(file.metric, scores)}")
@@ -92,9 +93,9 @@ class ComparisonFile(CampaignFile):
 
     @property
     def curve_metric(self) -> str:
-        """This is the main metric as it is measured on validation. The worst tenth is not, so accuracy stands in."""
-        if self.metric == WORST_TENTH:
-            return "val_accuracy"
+        """This is the main metric as it is measured on validation. For the worst tenth, all clients stand in."""
+        if self.metric.startswith(WORST_TENTH):
+            return f"val_{BY_CLIENT}{self.metric.removeprefix(WORST_TENTH)}"
         return re.sub("^(best_)?test_", "val_", self.metric)
 
     @property

@@ -12,7 +12,7 @@ from fedray.reports.comparison import write_comparison
 from fedray.reports.criteria import COST, COSTS, Criteria, Criterion
 from fedray.reports.findings import Findings, cells
 from fedray.reports.statistics import summarise
-from fedray.reports.tables import as_csv
+from fedray.reports.tables import SITE_SIZE, as_csv
 from fedray.reports.wording import conditions, without_folders
 from fedray.settings import trees, yaml_files
 from fedray.storage.folder import RunFolder
@@ -52,6 +52,7 @@ def conclude(
         folder=output,
         runs=runs,
         summary=summary,
+        sites=_sites(planned, grid),
         grid=grid,
         baseline=baseline,
         criteria=criteria,
@@ -62,6 +63,8 @@ def conclude(
     )
     files.write(output / "runs.csv", as_csv(runs))
     files.write(output / "summary.csv", as_csv(summary))
+    if not findings.sites.empty:
+        files.write(output / "sites.csv", as_csv(findings.sites))
     write_headlines(output, _headlines(findings))
     write_comparison(findings)
     return findings
@@ -92,6 +95,16 @@ def _row(run: PlannedRun, output: Path, errors: Mapping[Path, str]) -> dict[str,
         return {**RunFolder(run.path).read("result.json"), **row, "status": "finished"}
     error = errors.get(run.path) or RunFolder(run.path).why_it_failed()
     return {**row, "status": "failed", "error": error}
+
+
+def _sites(planned: Sequence[PlannedRun], grid: list[str]) -> pd.DataFrame:
+    """Give a row for each finished run and each site of its test split."""
+    rows = []
+    for run in planned:
+        sites = RunFolder(run.path).read("details.json").get("sites", {}) if run.status == "FINISHED" else {}
+        about = {"method": run.method, "seed": run.settings.seed, **{key: _label(run.cell[key]) for key in grid}}
+        rows += [{**about, "site": site, **scores} for site, scores in sites.items()]
+    return pd.DataFrame(rows).rename(columns={SITE_SIZE: "test_rows"})
 
 
 def _label(value: Any) -> Any:

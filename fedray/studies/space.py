@@ -12,10 +12,11 @@ from pydantic import Field, PositiveInt, model_validator
 
 from fedray.base.errors import InputError, suggest
 from fedray.base.parts import BadKey, Section
-from fedray.reports.criteria import WORST_TENTH, Criteria
+from fedray.reports.criteria import Criteria
 from fedray.settings import trees
 from fedray.settings.schema import Settings, choices, sections
 from fedray.studies.campaign import CampaignFile, anchored_values, check_distinct
+from fedray.tasks.task import WORST_TENTH
 
 RANDOM_TRIALS = 10
 """TPE draws this many trials at random before it learns from their results."""
@@ -78,7 +79,7 @@ class StudyFile(CampaignFile):
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
         for name in self.objectives:
-            if name.startswith(("test_", "best_test_")) or name == WORST_TENTH:
+            if name.startswith(("test_", "best_test_", WORST_TENTH)):
                 raise BadKey(
                     "objectives", f"{name} is measured on the test split, which must not select. Use a val_ one."
                 )
@@ -94,7 +95,7 @@ class StudyFile(CampaignFile):
         for name in self.objectives:
             if name not in known:
                 raise InputError(f"objectives: {name} is not measured in every trial. {suggest(name, known)}")
-        return self.model_copy(update={"objectives": self.objectives or [f"val_{criteria.main}"]})
+        return self.model_copy(update={"objectives": self.objectives or [f"val_{criteria.leading}"]})
 
     @property
     def varied(self) -> list[str]:

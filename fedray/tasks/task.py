@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 BY_CLIENT = "client_"
 """A metric with this before its name pools the clients' own rows, each scored by the model that its client uses."""
+WORST_TENTH = "worst_tenth_"
+"""The main metric with this before its name is the mean of the worst tenth of the clients' own test scores."""
 Statistics = dict[str, Any]
 """This holds each metric's statistic, under the metric's name."""
 Column = tuple[str, Any]

@@ -25,9 +25,9 @@ from fedray.tracking import link, schemas
 from fedray.tracking.mirror import Entry
 from fedray.tracking.store import Store
 
-_RUN_FILES = ("config.yaml", "result.json", "details.json", "report.html")
+_RUN_FILES = ("config.yaml", "result.json", "details.json", "clients.csv", "report.html")
 """`splits.csv` and `predictions.csv` have a line for each patient's row, so they are never sent."""
-_CAMPAIGN_FILES = ("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex")
+_CAMPAIGN_FILES = ("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex", "sites.csv")
 _MODEL_FILES = ("config.yaml", "model.json", "model.safetensors")
 _SHOWS_DATA = re.compile(rb'<section class="data">.*?</section>', re.DOTALL)
 _LEFT_OUT = b"<section><p>Patients' images are shown only by the report in the run folder.</p></section>"
@@ -62,7 +62,8 @@ class RunUploads:
                 if (path / name).exists():
                     send = functools.partial(self._send_file, name)
                     uploads.append(Upload(name, [path / name], send))
-        if self.entry.log_model and self.folder.result.exists():
+        # Clients' own tensors are never sent, and a global model that lacks some would predict nonsense.
+        if self.entry.log_model and self.folder.result.exists() and not self.folder.about().get("local_tensors"):
             sources = [path / name for name in _MODEL_FILES]
             uploads.append(Upload("the run's model", sources, self._send_model_as_artifact))
             uploads.append(Upload("the logged model", sources, self._send_logged_model))

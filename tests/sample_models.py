@@ -270,3 +270,10 @@ class Penalised(nn.Module):
             features = self.wide(x).tanh()
             features = features + torch.autograd.grad(features.sum(), x, create_graph=True)[0]
         return self.head(features.mean((2, 3)))
+
+
+class Talker(nn.Sequential):
+    """This language model looks at the last token alone."""
+
+    def __init__(self, channels, classes):
+        super().__init__(nn.Embedding(channels, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, classes))

@@ -55,7 +55,12 @@ class Job:
 
     @classmethod
     def of(
-        cls, request: JobRequest, experiment: Experiment, download: Weights, rows: np.ndarray, server_memory: Vector | None
+        cls,
+        request: JobRequest,
+        experiment: Experiment,
+        download: Weights,
+        rows: np.ndarray,
+        server_memory: Vector | None,
     ) -> "Job":
         settings = experiment.settings
         state = None if request.state is None else ClientState(experiment.client_state, read_only(request.state))
@@ -159,7 +164,9 @@ class JobRunner:
         local = self.settings.local
         uploads = {}
         if self.settings.algorithm.measures_sensitivity:
-            measuring = [LocalJob(own.start, job.rows, self._stream("sensitivity", job)) for job, own in zip(jobs, training)]
+            measuring = [
+                LocalJob(own.start, job.rows, self._stream("sensitivity", job)) for job, own in zip(jobs, training)
+            ]
             uploads["sensitivity"] = passes.sensitivities(self.trainer, measuring, self.feed("train"), local)
         trained = self.trainer.train(training, self.feed("train"), local, jobs[0].work.lr, self.caller.wants_result)
         uploads["buffers"] = trained.buffers()
@@ -286,7 +293,9 @@ class JobRunner:
     def _is_finite(self, job: Job, loss: float, upload: dict[str, Vector]) -> bool:
         others = [vector for name, vector in upload.items() if name != "buffers"]
         return (
-            bool(np.isfinite(loss)) and finite(*others) and finite_where_changed(upload["buffers"], job.download.buffers)
+            bool(np.isfinite(loss))
+            and finite(*others)
+            and finite_where_changed(upload["buffers"], job.download.buffers)
         )
 
     def _further(self) -> FurtherTraining:

@@ -268,7 +268,9 @@ class Worker:
     def _measured(self, request: Evaluate | EvaluateClients, rows: np.ndarray, outputs: np.ndarray) -> Measurement:
         split = request.split
         owners = self.store.owners(split)[rows]
-        return scoring.measurement(self.setup, split, self._feed(split).examples, rows, owners, outputs, request.in_full)
+        return scoring.measurement(
+            self.setup, split, self._feed(split).examples, rows, owners, outputs, request.in_full
+        )
 
     def _outputs(self, weights: Weights, split: str, rows: np.ndarray) -> np.ndarray:
         def observe(trainer: Trainer) -> np.ndarray:

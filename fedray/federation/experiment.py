@@ -164,9 +164,13 @@ class Experiment(Setup):
         if not portion.trainable and not isinstance(personal, LocalOnly):
             raise InputError(f"personal: {personal.kind} would keep all of this model local. Use personal=local.")
         if self.exact_lora and self.local.size:
-            adapters = {name for adapter in self.model.anatomy.adapters for name in (adapter.a, adapter.b, adapter.base)}
+            adapters = {
+                name for adapter in self.model.anatomy.adapters for name in (adapter.a, adapter.b, adapter.base)
+            }
             if adapters & personal.local_tensors(self.model):
-                raise InputError("personal: lora.aggregate exact needs every adapter to travel. Use lora.aggregate=mean.")
+                raise InputError(
+                    "personal: lora.aggregate exact needs every adapter to travel. Use lora.aggregate=mean."
+                )
         return portion
 
     @cached_property

@@ -84,7 +84,9 @@ class Predictor(ABC):
             module, preprocessing = building.build(recipe)
             module.load_state_dict(own, strict=False)
             return recipe, module, preprocessing
-        recipe = Recipe.of(validate(Model, config["model"]), adapters, config["seed"], self.shape, self.task, self.about)
+        recipe = Recipe.of(
+            validate(Model, config["model"]), adapters, config["seed"], self.shape, self.task, self.about
+        )
         base, preprocessing = building.build(recipe)
         adapted: Any = lora.adapt(base, recipe)
         building.load(adapted, weights.read_bytes(), str(weights), only_trainable=True)
@@ -107,7 +109,9 @@ def _own_tensors(folder: RunFolder, client: str | int, best: bool) -> dict[str, 
     if "local_tensors" not in folder.about():
         return {}
     result = folder.read("result.json") if best else {}
-    path = folder.personal_file(number, names[number] if names else None, result.get("best_round") != result.get("rounds"))
+    path = folder.personal_file(
+        number, names[number] if names else None, result.get("best_round") != result.get("rounds")
+    )
     if not path.parent.exists():
         raise InputError(f"{path.parent} is missing. `fedray resume` writes it again.")
     try:

@@ -148,8 +148,8 @@ def tell_who_is_served(page: Page, clients: Clients, details: Mapping[str, Any],
         return
     worst, *_, best = sorted(scored, key=lambda client: scored[client][key], reverse=direction == "lower")
     ends = [
-        f"{score_text(scored[client][key])} for {clients.named([client])} ({counted(scored[client]['test_rows'], 'row')})"
-        for client in (worst, best)
+        f"{score_text(own[key])} for {clients.named([client])} ({counted(own['test_rows'], 'row')})"
+        for client, own in ((worst, scored[worst]), (best, scored[best]))
     ]
     page.say(f"On the clients' own test rows, {metric_name(metric)} is from {ends[0]} to {ends[1]}.")
 

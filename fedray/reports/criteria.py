@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fedray.settings.schema import Settings
-from fedray.tasks.task import BY_CLIENT, WORST_TENTH, with_client_forms
+from fedray.tasks.task import BY_CLIENT, WORST_TENTH, Task, with_client_forms
 
 COSTS = ("rounds", "sim_seconds", "bytes_up", "bytes_down")
 
@@ -33,15 +32,14 @@ class Criteria(NamedTuple):
     """Whether in any of the runs a client has a model of its own."""
 
     @classmethod
-    def shared_by(cls, runs: Sequence[Settings]) -> "Criteria":
+    def shared_by(cls, tasks: Sequence[Task], personalised: bool = False) -> "Criteria":
         """The tasks are of one kind, but each may have further metrics of a user's own."""
-        tasks = [settings.task for settings in runs]
         first, *others = (
             {name: Criterion(metric.lower_is_better, *metric.bounds) for name, metric in task.all_metrics().items()}
             for task in tasks
         )
         shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
-        return cls(shared, any(settings.personal.personalises for settings in runs))
+        return cls(shared, personalised)
 
     @property
     def main(self) -> str:

@@ -1,7 +1,7 @@
 """What a comparison found, as its page, tables and figures read it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Findings:
     """Costs are counted until this metric reaches its target."""
     conditions: str
     """This names the data sets and the budget."""
+    sites: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """These are the rows of `sites.csv`."""
 
     @property
     def methods(self) -> list[str]:

@@ -8,7 +8,15 @@ from fedray.base.terminal import byte_size
 from fedray.reports import client_figures, outlines, score_figures, verdicts
 from fedray.reports.clients import Clients, add_table, tell_who_is_heard, tell_who_is_served
 from fedray.reports.page import Page
-from fedray.reports.wording import conditions, counted, headline_metrics, listing, metric_name, score_text, unforeseeable
+from fedray.reports.wording import (
+    conditions,
+    counted,
+    headline_metrics,
+    listing,
+    metric_name,
+    score_text,
+    unforeseeable,
+)
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.storage.folder import RunFolder
@@ -95,10 +103,11 @@ def _tell_whose_models(page: Page, outcome: verdicts.Outcome, about: Mapping[str
     if about.get("local_tensors"):
         page.say("Every score is of the clients' own models, each on its own client's rows.")
     elif "local_tensors" in about:
+        name = metric_name(f"{outcome.split}_{outcome.main}")
         own = score_text(outcome.score(BY_CLIENT + outcome.main))
         page.say(
-            f"That is the global model. The clients' own models have a {metric_name(f'{outcome.split}_{outcome.main}')} "
-            f"of {own} on their own rows. The results by class, client and site are theirs."
+            f"That is the global model. The clients' own models have a {name} of {own} on their own rows. "
+            "The results by class, client and site are theirs."
         )
 
 

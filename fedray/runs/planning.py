@@ -91,7 +91,10 @@ class Plan:
         slowest = np.sort(np.argsort(-durations, kind="stable")[:_CLIENTS_SHOWN])
         some_are_left_out = len(slowest) < len(durations)
         console().print(f"\nThe {len(slowest)} slowest of {len(durations):,} clients:" if some_are_left_out else "")
-        columns = {"client": list(map(roster.name_of, slowest)), self.dataset.noun: list(map(str, roster.sizes[slowest]))}
+        columns = {
+            "client": list(map(roster.name_of, slowest)),
+            self.dataset.noun: list(map(str, roster.sizes[slowest])),
+        }
         if np.count_nonzero(roster.class_counts.totals) > 1:
             mixes = roster.class_counts.sparse()[slowest].toarray()
             title = "main deciles" if self.dataset.task == "regression" else "main classes"

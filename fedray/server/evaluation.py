@@ -90,7 +90,9 @@ class Evaluator:
         roster = self.experiment.roster
         clients = np.flatnonzero(roster.own_sizes[split]).tolist() + ([NOBODY] if roster.unowned(split) else [])
         return self._joined(
-            own_models.ask(self.experiment, self.pool, models, clients, lambda some: EvaluateClients(split, some, in_full))
+            own_models.ask(
+                self.experiment, self.pool, models, clients, lambda some: EvaluateClients(split, some, in_full)
+            )
         )
 
     def _of_global_model(self, split: str, weights: Weights, in_full: bool) -> Measurement:

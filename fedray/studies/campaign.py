@@ -123,7 +123,7 @@ def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
     return {key for key in keys if key in others or key.partition(".")[0] in others}
 
 
-def _shared_criteria(tasks: list[tuple[str, "Task"]]) -> "Criteria":
+def _shared_criteria(tasks: list[tuple[str, "Task"]], personalised: bool) -> "Criteria":
     """Give what some runs can be ranked by, given each one's name and task."""
     from fedray.reports.criteria import Criteria
 
@@ -134,7 +134,7 @@ def _shared_criteria(tasks: list[tuple[str, "Task"]]) -> "Criteria":
                 f"task: it is {without_folders(first.kind)} for {first_name}, but {without_folders(task.kind)} for "
                 f"{name}. Their scores cannot be compared, so give each task a file of its own."
             )
-    return Criteria.shared_by([task for _, task in tasks])
+    return Criteria.shared_by([task for _, task in tasks], personalised)
 
 
 class Campaign:
@@ -161,7 +161,7 @@ class Campaign:
             setup, store = prepare(settings, self.dataset(settings))
             self.fingerprints.append((settings, fingerprints(setup, store)))
             tasks.append((name, setup.task))
-        self.criteria = _shared_criteria(tasks)
+        self.criteria = _shared_criteria(tasks, any(settings.personal.personalises for settings in examples))
 
     def dataset(self, settings: Settings) -> "Dataset":
         return self.session.dataset(placed(settings).data, settings.reading)

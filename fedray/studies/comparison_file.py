@@ -21,7 +21,7 @@ from fedray.reports.wording import without_folders
 from fedray.settings import trees, yaml_files
 from fedray.settings.schema import Settings
 from fedray.studies.campaign import MAX_RUNS, CampaignFile, anchored_values, check_distinct, overlap
-from fedray.tasks.task import BY_CLIENT, WORST_TENTH
+from fedray.tasks.task import WORST_TENTH
 
 if TYPE_CHECKING:
     from fedray.runs.driver import Role
@@ -93,9 +93,9 @@ class ComparisonFile(CampaignFile):
 
     @property
     def curve_metric(self) -> str:
-        """This is the main metric as it is measured on validation. For the worst tenth, all clients stand in."""
+        """This is the main metric as it is measured on validation. For the worst tenth, all rows stand in."""
         if self.metric.startswith(WORST_TENTH):
-            return f"val_{BY_CLIENT}{self.metric.removeprefix(WORST_TENTH)}"
+            return f"val_{self.metric.removeprefix(WORST_TENTH)}"
         return re.sub("^(best_)?test_", "val_", self.metric)
 
     @property

@@ -143,7 +143,9 @@ class Timeline:
             rng=rng,
         )
         chosen = np.array(list(self.selection.choose(clients, count)))
-        if not (0 < len(chosen) <= count and np.isin(chosen, available).all() and len(np.unique(chosen)) == len(chosen)):
+        if not (
+            0 < len(chosen) <= count and np.isin(chosen, available).all() and len(np.unique(chosen)) == len(chosen)
+        ):
             raise InputError(
                 f"selection: {self.selection.kind} chose {chosen[:20].tolist()}. It must choose from 1 to {count} "
                 "distinct clients of clients.available."

@@ -163,18 +163,20 @@ class _RunCopy:
         rounds = self.result["rounds"]
         if self.run.data.metrics.get("rounds") != rounds:
             last_round = {key for record in self.folder.history(after=rounds - 1) for key in record}
-            values = {key: value for key, value in self.result.items() if key not in last_round} | self._scores_by_client()
+            values = {
+                key: value for key, value in self.result.items() if key not in last_round
+            } | self._scores_by_client()
             self.client.log_batch(self.run_id, metrics=_metrics(values, self._timestamp(self.result), rounds))
 
     def _scores_by_client(self) -> dict[str, Any]:
-        """Name each client's own test score on the main metric, as in `clients/Oslo/test_accuracy`."""
+        """Name each client's own test score on the main metric, as in `client.Oslo.test_accuracy`."""
         has_details = (self.folder.path / "details.json").exists()
         clients = self.folder.read("details.json").get("clients", []) if has_details else []
         if not clients or len(clients) > _MOST_CLIENTS_LOGGED:
             return {}
         key = f"test_{next(iter(self.folder.about()['metrics']))}"
         names = self.folder.client_names() or range(len(clients))
-        return {f"clients/{name}/{key}": scores.get(key) for name, scores in zip(names, clients)}
+        return {f"client.{name}.{key}": scores.get(key) for name, scores in zip(names, clients)}
 
     def _log_headlines(self) -> None:
         """Give a study or a comparison its main figures, which change when it is continued."""

@@ -34,7 +34,11 @@ class StepRunner:
 
     def tensors(self) -> dict[str, Tensor]:
         names = self.network.layout.names
-        return {name: tensor.detach().clone() for name, tensor in named_tensors(self.network.module).items() if name in names}
+        return {
+            name: tensor.detach().clone()
+            for name, tensor in named_tensors(self.network.module).items()
+            if name in names
+        }
 
     @cached_property
     def downloaded(self) -> nn.Module:

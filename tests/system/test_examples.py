@@ -46,6 +46,8 @@ OF_OTHER_TASKS = {
     "polyps": ("segmentation", {"partition": "iid", "data.columns": None}),
     "hippocampus": ("segmentation", {}),
 }
+BY_SITE = ("leave-one-site-out", "cross-validation")
+"""`test_study_design.py` runs these."""
 STAND_INS = {
     "cifar10": ["automobile", "cat", "dog", "truck"],
     "stl10": ["car", "cat", "monkey"],
@@ -61,7 +63,7 @@ def stand_in(name):
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in FILES if path not in PAPER and path.stem not in OF_OTHER_TASKS],
+    [path for path in FILES if path not in PAPER and path.stem not in (*OF_OTHER_TASKS, *BY_SITE)],
     ids=lambda path: path.stem,
 )
 def test_the_ready_files_run(path):

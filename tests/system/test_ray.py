@@ -50,10 +50,40 @@ def test_the_number_of_actors_changes_no_byte():
         {**base, "model": "mlp", "compression": "none", "runtime.stack": "auto"},
         {"rounds": 3, **{section: f"{MODELS}:{name}" for section, name in OWN_PARTS.items()}},
     ]
+    cases += [{**base, "compression": "none", **method} for method in PERSONAL]
     cases += [{**short_run(task), **GUIDED} for task in TASKS]
     cases += [{**short_run("table"), "task.loss": smoothed, "task.metrics": [margin], "local.transform": noisy}]
     records = [[record_of(train({**case, "runtime.actors": count})) for case in cases] for count in (0, 1, 2)]
     assert records[0] == records[1] == records[2]
+
+
+PERSONAL = [
+    {"personal": "fedbn", "schedule": "fedasync", "selection": "oort", "compression": "topq"},
+    {"personal": "fedper", "algorithm": "scaffold", "availability": {"kind": "daily", "day_seconds": 3}},
+    {"personal": "fedrep", "local.sam": 0.05, "selection": "power_of_choice"},
+    {"personal": "ditto", "schedule": "fedbuff", "partition.shift": 0.5},
+    {"personal": "finetune", "lora": {"rank": 2, "aggregate": "exact"}},
+    {"personal": "local"},
+    {"personal": {"kind": "keep", "names": "5"}, "algorithm": "moon", "schedule": "fedasync"},
+]
+
+
+@pytest.mark.parametrize("method", PERSONAL, ids=str)
+def test_neither_actors_nor_a_killed_server_change_a_byte_of_any_clients_model(method):
+    import ray
+
+    def kill(record):
+        if record["round"] == 2:
+            with shared_session() as session:
+                ray.kill(session.pool[1][0].server)
+
+    def all_of(run):
+        return record_of(run), [path.read_bytes() for path in sorted(run.folder.glob("personal/**/*.safetensors"))]
+
+    base = {"model": f"{MODELS}:noisy", "rounds": 4, "clients": 8, "clients_per_round": 4, "devices.dropout": 0.1}
+    settings = {**base, **method, "runtime.stack": 2, "runtime.checkpoint_seconds": 0}
+    wanted = all_of(train(settings))
+    assert wanted[1] and all_of(train({**settings, **ON_RAY}, on_round=kill)) == wanted
 
 
 @pytest.mark.parametrize("method", [{"algorithm": "feddyn"}, {"schedule": "fedasync"}], ids=str)

@@ -100,7 +100,7 @@ def test_a_callback_stops_a_run_that_can_go_on_with_its_objects():
 
 
 def test_a_checkpoint_writes_only_the_states_that_changed_and_keeps_them_at_hand(tmp_path):
-    rows, states = np.arange(6, dtype=np.float32).reshape(3, 1, 2), ClientStates(tmp_path, Index())
+    rows, states = np.arange(6, dtype=np.float32).reshape(3, 2), ClientStates(tmp_path, Index())
     states.put(0, rows[0])
     states.put(1, rows[1])
     before = dict(states.flush().places)

@@ -128,7 +128,7 @@ def test_dice_and_iou_by_hand():
     results = task.results(statistics)
     assert results["dice"] == pytest.approx(((4 / 5 + 2 / 3) / 2 + 1 + 1 / 2 + 1) / 4)
     assert results["iou"] == pytest.approx(((2 / 3 + 1 / 2) / 2 + 1 + 1 / 2 + 1) / 4)
-    assert task.details(statistics, task.labels)[1]["test_dice"] == pytest.approx({"a": 2.8 / 3, "b": 1 / 3})
+    assert task.details(statistics, task.labels)["test_dice"] == pytest.approx({"a": 2.8 / 3, "b": 1 / 3})
 
 
 def test_a_resume_gives_the_same_bytes():

@@ -12,7 +12,7 @@ import numpy as np
 from fedray.data import cache
 from fedray.data.labels import as_text
 from fedray.data.readers import npz, stacking
-from fedray.data.readers.found import Found, Images, Raw
+from fedray.data.readers.found import Found, Raw
 from fedray.data.readers.images import Form
 from fedray.data.readers.labelling import joined_labels
 from fedray.data.readers.stacking import Stack

@@ -3,9 +3,9 @@ import pytest
 from sklearn import metrics as reference
 from sklearn.metrics import balanced_accuracy_score, log_loss
 
-from fedray.data.class_counts import ClassCounts
 from fedray.tasks import class_metrics as metrics
-from fedray.tasks.classification import Classification, worst_tenth
+from fedray.tasks.classification import Classification
+from fedray.tasks.metrics import worst_tenth
 from fedray.tasks.regression import Regression
 from fedray.tasks.task import Labels
 
@@ -26,10 +26,9 @@ def test_metrics_with_ties_and_an_absent_class():
     assert measure(logits, labels * 0)["auc"] is None
 
 
-def test_a_clients_accuracy_follows_its_class_mix():
-    counts = ClassCounts.from_json([[3, 1, 9], [0, 2, 0]], 3)
-    assert counts.client_means(np.array([1, 0.5, np.nan])).tolist() == [0.875, 0.5]
-    assert worst_tenth(np.arange(20.0)) == 0.5
+def test_the_worst_tenth_leaves_out_clients_with_no_score():
+    assert worst_tenth([*range(20), None]) == 0.5 and worst_tenth(range(20), lower_is_better=True) == 18.5
+    assert worst_tenth([None]) is None
 
 
 @pytest.mark.parametrize("seed", range(5))

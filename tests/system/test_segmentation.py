@@ -14,8 +14,6 @@ import pandas as pd
 import pytest
 import torch
 from helpers import QUICK, record_of, refusal, train
-from monai.losses import DiceCELoss
-from monai.networks.nets import UNet
 from PIL import Image
 from safetensors.torch import save_file
 from segmentation_files import case, save, write_cases
@@ -24,6 +22,7 @@ from torch.nn import functional
 
 import fedray
 from fedray.base import references
+from fedray.base.monai_loading import monai
 from fedray.prediction import _load_pyfunc
 from fedray.reports.run import write_report
 from fedray.storage.folder import RunFolder
@@ -67,7 +66,7 @@ def focal(logits, masks):
 
 
 LOSSES = {
-    "dice_ce": DiceCELoss(include_background=False, to_onehot_y=True, softmax=True),
+    "dice_ce": monai().losses.DiceCELoss(include_background=False, to_onehot_y=True, softmax=True),
     "cross_entropy": lambda logits, masks: functional.cross_entropy(logits, masks[:, 0]),
     "focal": focal,
 }
@@ -78,7 +77,11 @@ def test_it_matches_a_plain_loop(loss):
     table = write_cases("set", 24, values=(0, 1, 2))
     torch.manual_seed(0)
     is_default = loss == "dice_ce"
-    model = UNet(2, 1, 3, (16, 32, 64, 128), (2, 2, 2), num_res_units=2) if is_default else small(1, 3)
+    model = (
+        monai().networks.nets.UNet(2, 1, 3, (16, 32, 64, 128), (2, 2, 2), num_res_units=2)
+        if is_default
+        else small(1, 3)
+    )
     save_file(model.state_dict(), "start.safetensors")
     settings = {"data": table, "partition": "site", "model.weights": "start.safetensors", "local.lr": 0.01}
     run = train(settings) if is_default else train({**settings, "task.loss": loss}, model=small)

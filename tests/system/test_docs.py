@@ -40,5 +40,6 @@ def test_the_yaml_examples_are_valid():
 
 
 def test_the_python_examples_run():
-    program = "\n".join([*blocks("docs/python.md", "python"), *blocks("docs/tasks.md", "python")])
+    pages = ("python", "tasks", "personal", "study-design")
+    program = "\n".join(block for page in pages for block in blocks(f"docs/{page}.md", "python"))
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

@@ -165,7 +165,8 @@ def test_fedsam_equals_the_textbook_and_takes_twice_the_compute():
 
 def test_the_fedlc_example_is_the_calibrated_loss():
     own, built_in = (
-        small_run(settings)[0] for settings in ({"algorithm": example("own_fedlc.py:FedLC")}, {"task.loss": "calibrated"})
+        small_run(settings)[0]
+        for settings in ({"algorithm": example("own_fedlc.py:FedLC")}, {"task.loss": "calibrated"})
     )
     torch.testing.assert_close(floats(own.model), floats(built_in.model), **CLOSE)
 
@@ -265,7 +266,9 @@ def test_rows_are_dealt_in_the_clients_own_shares_of_each_class():
     run = train({"data": save_blobs(counts=(600, 60, 300)), "clients": 4, "partition.alpha": 0.2, "model": "linear"})
     dealt = pd.read_csv(run.folder / "splits.csv").query("split == 'test'")
     counts = pd.crosstab(dealt["client"].astype(int), dealt["row"] % 3).reindex(range(4), fill_value=0)
-    assert np.abs(counts.to_numpy() - np.array(json.loads((run.folder / "class_counts.json").read_text())) / 2).max() < 1
+    assert (
+        np.abs(counts.to_numpy() - np.array(json.loads((run.folder / "class_counts.json").read_text())) / 2).max() < 1
+    )
     assert run["test_client_loss"] == run["test_loss"]
 
 
@@ -380,7 +383,7 @@ CHOICES = {
     "local.sam": [0.1],
     "lora": [{"rank": 2}, {"rank": 2, "aggregate": "exact"}],
     "selection": ["power_of_choice", "oort"],
-    "availability": [{"kind": "daily", "day_seconds": 1}],
+    "availability": [{"kind": "daily", "day_seconds": 2, "share": 0.8}],
     "partition.shift": [0.5],
     "schedule": [{"kind": "quorum", "fraction": 0.5}, "fedasync", "fedbuff"],
     "compression": [{"kind": "topq", "q": 0.2}],
@@ -392,7 +395,7 @@ NEW = list(CHOICES)[:7]
 
 @pytest.mark.parametrize("section", NEW)
 def test_in_every_pair_each_choice_changes_the_result_or_the_pair_is_refused_by_name(section):
-    base = {"data": save_blobs(), "clients": 5, "clients_per_round": 3, "rounds": 3, "model": f"{MODELS}:normed"}
+    base = {"data": save_blobs(), "clients": 6, "clients_per_round": 3, "rounds": 4, "model": f"{MODELS}:normed"}
     base |= {"runtime.accelerate": False, "local.batch_size": 5, "evaluate.every": 9}
     results = {}
 

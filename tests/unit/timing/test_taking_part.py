@@ -69,7 +69,7 @@ def test_a_bad_row_of_a_trace_is_named(row, cause):
 def test_each_client_is_online_for_its_share_of_the_day():
     hours = Daily(share=0.3, day_seconds=100).hours(50, None, np.random.default_rng(0))
     online = np.array([hours.online(second) for second in range(200)])
-    assert (online.mean(axis=0) == 0.3).all() and 5 < online.sum(axis=1).min()
+    assert (online.mean(axis=0) == 0.3).all() and online.sum(axis=1).min() > 5
 
 
 def facts(losses, rounds, seconds=None, number=9, seed=0):

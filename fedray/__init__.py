@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedray.api import Run, plan, predict, resume, run, sync, warm
     from fedray.base.errors import InputError, RunError
+    from fedray.methods.aggregators import Aggregator
     from fedray.methods.algorithms import Algorithm, Correction
+    from fedray.methods.attacks import Attack
     from fedray.methods.compression import Compressor
     from fedray.methods.optimisers import ServerOptimiser
     from fedray.methods.weighting import Guided, Weighting
@@ -21,7 +23,9 @@ if TYPE_CHECKING:
     from fedray.timing.selection import Selection
 
 __all__ = [
+    "Aggregator",
     "Algorithm",
+    "Attack",
     "Classification",
     "Compressor",
     "Correction",
@@ -49,7 +53,7 @@ __all__ = [
 # Names are imported when first used, so that `fedray --help` and Ray's workers load only what they need.
 _HOMES = (
     *("base.errors", "api", "methods.algorithms", "methods.compression", "methods.optimisers", "methods.weighting"),
-    *("tasks.classification", "tasks.regression", "tasks.segmentation"),
+    *("methods.aggregators", "methods.attacks", "tasks.classification", "tasks.regression", "tasks.segmentation"),
     *("timing.schedules", "timing.selection", "studies.comparing", "studies.tuning"),
 )
 

@@ -46,6 +46,13 @@ class Need(enum.Enum):
     LOCAL_STEP = "to take each local step in its own way"
     SELECTION = "to choose who takes part"
     DIRECTION = "to rescale or redirect the mean of the updates"
+    WEIGHTS = "to weigh the clients unequally"
+    MEMORY = "the server to add up every client's memory"
+    READS_UPDATES = "the server to read single updates"
+    MORE_THAN_A_SUM = "each client's part in a step to depend on the others, or on the time"
+    UNNOISED = "to use the clients' data without noise"
+    RAW_BATCHES = "to train on batches in its own way"
+    WALL_CLOCK = "the wall clock"
 
 
 class Section(BaseModel):
@@ -102,6 +109,8 @@ class Choice:
 
     base: type[Part]
     parts: tuple[type[Part], ...]
+    is_open: bool = True
+    """Whether a user's subclass may be named."""
 
     @property
     def kinds(self) -> dict[str, type[Part]]:
@@ -114,7 +123,7 @@ class Choice:
     def part(self, kind: str) -> type[Part]:
         if kind in self.kinds:
             return self.kinds[kind]
-        if not references.is_reference(kind):
+        if not (self.is_open and references.is_reference(kind)):
             raise BadKey("kind", f"unknown kind {kind!r}. {suggest(kind, self.kinds)}")
         part = references.resolve(kind)
         if not (isinstance(part, type) and issubclass(part, self.base)):

@@ -39,6 +39,21 @@ def finite(*vectors: np.ndarray) -> bool:
     return all(np.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all() for vector in vectors)
 
 
+def norm(vector: Vector) -> float:
+    """Give the L2 norm. Its stretches are summed in float64, and so is any whose squares pass float32's range."""
+    total = 0.0
+    for start in range(0, len(vector), STRETCH):
+        part = vector[start : start + STRETCH]
+        squares = float(part @ part)
+        total += squares if math.isfinite(squares) else float(np.square(part, dtype=np.float64).sum())
+    return math.sqrt(total)
+
+
+def change_between(before: Vector, after: Vector) -> Vector:
+    """An entry that stays the same has no change, even if it is infinite."""
+    return np.subtract(after, before, out=np.zeros_like(before), where=~equal_entries(after, before))
+
+
 def equal_entries(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Say for each entry whether it is the same in both. NaN counts as the same as NaN."""
     return (left == right) | (np.isnan(left) & np.isnan(right))

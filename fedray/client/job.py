@@ -1,12 +1,13 @@
 """This is the first half of an update's route. `server/step.py` is the second.
 
-    train → keep local tensors → message → compress → decode → score → add
+    train → keep local tensors → attack → message → compress → decode → clip → score → seal → add
 
 Decoding and scoring are the server's work, but they are done here, where the upload is. `JobRunner._send` is the route
 after training. A `Partial` holds the updates that have been added so far, usually as weighted sums.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -16,19 +17,24 @@ import torch
 from fedray.base.determinism import seeded
 from fedray.base.errors import InputError, RunError
 from fedray.base.randomness import stream
-from fedray.base.vectors import Vector, Weights, finite, finite_where_changed, read_only
+from fedray.base.vectors import Vector, Weights, change_between, finite, finite_where_changed, read_only
 from fedray.client import kept_tensors
 from fedray.client.personal import FurtherTraining, own_model
 from fedray.federation.client_state import ClientState
 from fedray.federation.experiment import Experiment
-from fedray.federation.messages import JobRequest, JobResult, TrainReply
+from fedray.federation.messages import JobRequest, JobResult, Train, TrainReply
 from fedray.methods.aggregators import Score, Update, WeightedMean
 from fedray.methods.algorithms import LocalWork
+from fedray.methods.attacks import checked
 from fedray.methods.local_step import Client
+from fedray.methods.privacy import ClientLevel, SampleLevel
+from fedray.methods.secure import fixed_point, participant
+from fedray.methods.secure.aggregator import Secure
 from fedray.methods.weighting import Candidate, Guided, GuidePass, KnownAhead
 from fedray.training import passes
 from fedray.training.feed import Feed
 from fedray.training.personal import Ditto, FedRep
+from fedray.training.private import Noising
 from fedray.training.trainer import Hooks, LocalJob, Trained, Trainer
 
 _GUIDE_BATCH_SIZE = Guided.model_fields["batch_size"].default
@@ -96,19 +102,23 @@ class Outcome:
 class JobRunner:
     """A runner takes stacks of jobs along the route, with one trainer."""
 
-    def __init__(self, experiment: Experiment, trainer: Trainer, feed: Callable[[str], Feed], caller: Caller) -> None:
+    def __init__(
+        self, experiment: Experiment, trainer: Trainer, feed: Callable[[str], Feed], caller: Caller, request: Train
+    ) -> None:
+        self.request = request
         self.experiment = experiment
         self.settings = experiment.settings
         self.trainer = trainer
         self.feed = feed
         self.caller = caller
 
-    def run(self, jobs: list[Job], aggregated: bool) -> TrainReply:
+    def run(self, jobs: list[Job]) -> TrainReply:
         """The jobs come in order of falling size, and share a learning rate.
 
         If they are `aggregated`, all go into the coming step, so their updates are added here. Else each is sent back.
         """
         reply = TrainReply()
+        aggregated = self.request.aggregated
         personal_models = self._train_personal_models(jobs)
         with seeded(self._stream("model noise", jobs[0]), self.trainer.network.device):
             training = self._local_jobs(jobs)
@@ -155,7 +165,15 @@ class JobRunner:
             starts = [job.download for job in jobs]
         correction = self.settings.algorithm.correction
         return [
-            LocalJob(start, job.rows, self._stream("batches", job), correction(job.work), frozen, self._hooks(job))
+            LocalJob(
+                start=start,
+                rows=job.rows,
+                rng=self._stream("batches", job),
+                correction=correction(job.work),
+                frozen=frozen,
+                hooks=self._hooks(job),
+                noising=self._noising(job),
+            )
             for job, start in zip(jobs, starts)
         ]
 
@@ -181,7 +199,9 @@ class JobRunner:
         new_state = self._new_state(outcome)
         if "personal" in new_state and not self._keep(job, outcome, new_state["personal"]):
             return JobResult(rejected=True)
-        upload = self._without_local_tensors(job, outcome.upload)
+        upload = self._without_local_tensors(job, {**outcome.upload, "delta": self._attacked(job, outcome)})
+        if experiment.is_private:  # A buffer that training had changed would carry the data past the noise.
+            upload["buffers"] = job.download.buffers
 
         # The message is what the algorithm sends for the change, plus what compression left out last time.
         message = np.asarray(algorithm.message(upload["delta"], job.work), np.float32)
@@ -198,19 +218,50 @@ class JobRunner:
             np.subtract(message, decoded, out=new_state["residual"])
         delta = upload["delta"] if settings.delivers_intact else algorithm.rebuild(decoded, job.work)
 
-        score = self._score(job, loss, delta, upload["buffers"])
-        if score is None:
-            return JobResult(rejected=True)
         vectors = {**upload, "delta": delta}
+        if isinstance(settings.privacy, ClientLevel):
+            assert self.request.clip
+            vectors |= settings.privacy.clipped(delta, self.request.clip)
+
+        score = self._score(job, loss, vectors["delta"], upload["buffers"])
+        if score is None or (experiment.is_private and not finite(vectors["delta"])):
+            return JobResult(rejected=True)
         if experiment.exact_lora:
             rebuilt = Weights(job.download.parameters + delta, upload["buffers"])
             vectors["buffers"] = experiment.exact_lora.shifted_bases(rebuilt, +1)
         update = Update(score, vectors, algorithm.scale(job.work))
+        if isinstance(settings.aggregator, Secure):
+            if (sealed := self._sealed(job, update)) is None:
+                return JobResult(rejected=True)
+            update = sealed
         if algorithm.remembers:
             update = replace(
                 update, memory_change=decoded, memory_share=float(experiment.memory_shares[job.request.client])
             )
         return JobResult(False, loss, new_state.array if new_state.array.size else None, update, outcome.rms_loss)
+
+    def _attacked(self, job: Job, outcome: Outcome) -> Vector:
+        attack = self.settings.attack
+        delta = outcome.upload["delta"]
+        if job.request.client >= attack.count(len(self.experiment.roster.sizes)):
+            return delta
+        if self.request.forged is not None:
+            return self.request.forged
+        return checked(attack, attack.send(read_only(delta), self._stream("attack", job)), len(delta))
+
+    def _sealed(self, job: Job, update: Update) -> Update | None:
+        """Weigh an update, and seal it until its turn in the secure sum. Give None if it is then not finite."""
+        [weight] = update.score.values
+        vectors = {**update.vectors, "buffers": change_between(job.download.buffers, update.vectors["buffers"])}
+        weighted = [
+            vectors[name] * np.float32(weight * update.scale if name == "delta" else weight)
+            for name in self.experiment.summed
+        ]
+        if not finite(*weighted):
+            return None
+        seal = functools.partial(participant.sealed, self.experiment.secret, job.request.client)
+        sealed = {"exponents": seal(list(map(fixed_point.exponent_words, weighted))), "values": seal(weighted)}
+        return Update(update.score, sealed)
 
     def _new_state(self, outcome: Outcome) -> ClientState:
         """Make room for the client's vectors, followed by what the algorithm's hooks have kept."""
@@ -260,13 +311,16 @@ class JobRunner:
             batch_size = weighting.batch_size if isinstance(weighting, Guided) else _GUIDE_BATCH_SIZE
             return passes.guide_pass(self.trainer, rebuilt, self.feed("guide"), batch_size)
 
-        given = weighting.score(Candidate(job.request.client, len(job.rows), loss, read_only(delta), layout, run_guide))
+        known_loss = math.nan if isinstance(self.settings.privacy, SampleLevel) else loss
+        given = weighting.score(
+            Candidate(job.request.client, len(job.rows), known_loss, read_only(delta), layout, run_guide)
+        )
         values = np.atleast_1d(np.asarray(-1 if given is None else given, float))
         if not finite(values):
             return None
         if values.shape not in ((1,), (1 + len(layout.parameters),)) or values.min() < 0:
             raise RunError(f"{weighting.kind} gave the score {given}. It must give a number of 0 or more.")
-        return Score(job.request.job, values.tolist(), len(job.rows), job.work.steps)
+        return Score(job.request.job, values.tolist(), len(job.rows), job.work.steps, job.request.client)
 
     def _sum_on_device(self, jobs: list[Job], trained: Trained, uploads: dict[str, np.ndarray]) -> TrainReply | None:
         """Where no part needs single updates, the whole route comes to one weighted sum of the stack.
@@ -305,6 +359,15 @@ class JobRunner:
         starts = [own_model(self.experiment, job.download, job.personal) for job in jobs]
         return [LocalJob(start, job.rows, self._stream("personal batches", job)) for job, start in zip(jobs, starts)]
 
+    def _noising(self, job: Job) -> Noising | None:
+        privacy = self.settings.privacy
+        if not isinstance(privacy, SampleLevel):
+            return None
+        assert self.experiment.accountant
+        secret = self.experiment.secret.derive("sample noise", job.request.client, job.request.job)
+        may_batch = self.settings.runtime.accelerate and self.experiment.recipe.inputs != "text"
+        return Noising(privacy.clip, self.experiment.accountant.noise, secret, may_batch)
+
     def _hooks(self, job: Job) -> Hooks | None:
         if not self.settings.algorithm.has_local_hooks:
             return None
@@ -319,7 +382,7 @@ class JobRunner:
         return Hooks(self.settings.algorithm, client)
 
     def _stream(self, purpose: str, job: Job) -> np.random.Generator:
-        return stream(self.settings.seed, purpose, job.request.client, job.request.job)
+        return stream(self.experiment.job_seed, purpose, job.request.client, job.request.job)
 
 
 @functools.lru_cache(4)

@@ -31,6 +31,7 @@ from fedray.federation.experiment import Experiment, Setup
 from fedray.federation.messages import (
     Evaluate,
     EvaluateClients,
+    Exchange,
     Export,
     ExportClients,
     Inspect,
@@ -39,9 +40,12 @@ from fedray.federation.messages import (
     Measurement,
     Request,
     Train,
+    TrainOnGuide,
     TrainReply,
 )
 from fedray.federation.stacks import reduce_tree
+from fedray.methods.privacy import SampleLevel
+from fedray.methods.secure.participant import Participant
 from fedray.models import export
 from fedray.training import inspection, passes
 from fedray.training.facts import ModelFacts
@@ -50,7 +54,7 @@ from fedray.training.inspection import BuiltModel
 from fedray.training.network import Mode
 from fedray.training.personal import FedRep, FineTune
 from fedray.training.plain import PlainTrainer
-from fedray.training.trainer import Trainer
+from fedray.training.trainer import LocalJob, Trainer
 
 
 def start_early(device: str) -> None:
@@ -147,6 +151,14 @@ class Worker:
                 reply = self._train(request, caller, *downloads)
                 self.statelessness.check()
                 return reply
+            case TrainOnGuide():
+                return self._train_on_guide(request, *downloads)
+            case Exchange():
+                secret = self.setup.secret
+                return {
+                    client: Participant(secret, request.session, client).answer(message)
+                    for client, message in request.messages.items()
+                }
             case Evaluate():
                 return self._evaluate(request, *downloads)
             case EvaluateClients():
@@ -210,6 +222,7 @@ class Worker:
             "the algorithm is given each local step": settings.algorithm.has_local_hooks,
             "the accelerator has no form for local.sam": settings.local.sam,
             "fedrep freezes parts of the model in turn": isinstance(settings.personal, FedRep),
+            "DP-SGD clips each example's gradient": isinstance(settings.privacy, SampleLevel),
             "exact LoRA moves the base": recipe.moves_base,
         }
         if reasons := [reason for reason, applies in plain_only.items() if applies]:
@@ -227,15 +240,15 @@ class Worker:
         join = functools.partial(TrainReply.join, aggregator=experiment.aggregator)
 
         def plainly(jobs: list[Job]) -> TrainReply:
-            runner = JobRunner(experiment, trainers.plain, self._feed, caller)
-            return functools.reduce(join, (runner.run([job], request.aggregated) for job in jobs), TrainReply())
+            runner = JobRunner(experiment, trainers.plain, self._feed, caller, request)
+            return functools.reduce(join, (runner.run([job]) for job in jobs), TrainReply())
 
         def train_stack(requests: list[JobRequest]) -> TrainReply:
             jobs = [Job.of(one, experiment, starts[one.model], self.store.rows(one.client), memory) for one in requests]
             if trainers.accelerated is None:
                 return plainly(jobs)
             try:
-                reply = JobRunner(experiment, trainers.accelerated, self._feed, caller).run(jobs, request.aggregated)
+                reply = JobRunner(experiment, trainers.accelerated, self._feed, caller, request).run(jobs)
             except Unsupported as refusal:
                 return replace(plainly(jobs), fallbacks={refusal.reason})
             # Padding, or a neighbour in a grouped convolution, can make NaN where the client alone would have none.
@@ -243,6 +256,18 @@ class Worker:
             return join(reply, plainly([job for job in jobs if job.request.job in rejected]))
 
         return reduce_tree(request.stacks, train_stack, join)
+
+    def _train_on_guide(self, request: TrainOnGuide, weights: Weights) -> Vector:
+        settings = self.setup.settings
+        feed = self._feed("guide")
+        lr = settings.local.rate(request.round, settings.rounds)
+
+        def train(trainer: Trainer) -> Vector:
+            job = LocalJob(weights, np.arange(len(feed.examples)), stream(settings.seed, "guide job", request.version))
+            with seeded(job.rng, self.device):
+                return trainer.train([job], feed, settings.local, lr, lambda: True).changes()[0]
+
+        return self._experiment.local.parameters.replaced(self._trainers().on_fastest(train), 0)
 
     def _evaluate(self, request: Evaluate, weights: Weights) -> Measurement:
         rows = np.array(request.rows)
@@ -328,6 +353,6 @@ class Worker:
             counts = None
             if task.reads_class_counts:  # The guide set counts as one client.
                 counts = OwnersCounts(examples, self.store.owners(split), len(self.setup.roster.classes))
-            scanning = self.store.scanning(split)
-            self.feeds[split] = Feed(task, examples, values, preprocessing, self.device, transform, counts, scanning)
+            looks = (self.store.scanning(split), self.store.patched(split))
+            self.feeds[split] = Feed(task, examples, values, preprocessing, self.device, transform, counts, *looks)
         return self.feeds[split]

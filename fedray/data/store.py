@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from fedray.data.backdoor import PATCHED_TEST, Backdoor
 from fedray.data.class_counts import ClassCounts
-from fedray.data.dataset import SPLITS, Dataset
+from fedray.data.dataset import Dataset
 from fedray.data.own_rows import NOBODY
 from fedray.data.partitions import ClientRows
 from fedray.data.scanners import Scanners, Scanning
@@ -42,7 +43,7 @@ class Store(ABC):
 
     @abstractmethod
     def examples(self, split: str) -> Split:
-        """Give the examples of one of `SPLITS`. Training labels are as the clients have them."""
+        """Give the examples of one of `SPLITS`, or of `PATCHED_TEST`. Training labels are as the clients have them."""
 
     @abstractmethod
     def rows(self, client: int) -> np.ndarray:
@@ -55,6 +56,10 @@ class Store(ABC):
     @abstractmethod
     def scanning(self, split: str) -> Scanning | None:
         """Give the simulated scanners through which a split's rows are seen, if there are any."""
+
+    @abstractmethod
+    def patched(self, split: str) -> np.ndarray | None:
+        """Say for each row whether its image carries a backdoor's patch, if any does."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Division:
     owners: dict[str, np.ndarray]
     """Each row of `val` and of `test` belongs to this client."""
     scanners: Scanners | None = None
+    backdoor: Backdoor | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class DividedStore(Store):
             classes=self.dataset.classes,
             multi_label=self.dataset.multi_label,
             class_counts=client_rows.class_counts(self.dataset.train, len(self.dataset.classes)),
-            split_sizes={split: len(self.examples(split)) for split in SPLITS},
+            split_sizes={split: len(examples) for split, examples in self._splits.items()},
             own_sizes={
                 split: np.bincount(owners[owners != NOBODY], minlength=len(client_rows))
                 for split, owners in self.division.owners.items()
@@ -108,9 +114,17 @@ class DividedStore(Store):
         scanners = self.division.scanners
         return None if scanners is None or split == "guide" else Scanning(scanners, self.owners(split))
 
+    def patched(self, split: str) -> np.ndarray | None:
+        backdoor = self.division.backdoor
+        if backdoor and split == "train":
+            return backdoor.patched
+        return np.ones(len(self.examples(split)), bool) if split == PATCHED_TEST else None
+
     @cached_property
     def _splits(self) -> dict[str, Split]:
         splits = {**self.dataset.splits, "train": replace(self.dataset.train, labels=self.division.labels)}
         if self.division.guide is not None:
             splits["guide"] = self.division.guide
+        if backdoor := self.division.backdoor:
+            splits[PATCHED_TEST] = backdoor.tested(splits["test"])
         return splits

@@ -12,13 +12,17 @@ from fedray.base.errors import InputError
 from fedray.base.layout import Layout
 from fedray.base.portions import Portion
 from fedray.base.randomness import stream
+from fedray.base.secrecy import Secret
 from fedray.data.dataset import Dataset
-from fedray.data.own_rows import owners_of
-from fedray.data.scanners import Scanners
-from fedray.data.store import DividedStore, Division, Roster
+from fedray.data.store import DividedStore, Roster
+from fedray.federation import budget
+from fedray.federation.division import division_of
 from fedray.federation.fitting import check_own_rows, fitted
+from fedray.methods.accounting import Accountant
 from fedray.methods.aggregators import Aggregator, Mixing, Terms
 from fedray.methods.exact_lora import ExactLora
+from fedray.methods.privacy import ClientLevel, Private, SampleLevel
+from fedray.methods.secure.aggregator import Overhead, Secure
 from fedray.methods.weighting import Guided
 from fedray.models.recipe import Recipe
 from fedray.settings.loading import validate
@@ -45,13 +49,27 @@ class Setup:
     hours: Hours | None
     notes: list[str]
     transform: Transform | None
+    secret: Secret
+    """Noise and masks come from this. It is kept with the checkpoint, and nowhere else."""
 
     @property
     def task(self) -> Task:
         return self.settings.task
 
-    def with_model(self, model: ModelFacts) -> "Experiment":
-        return Experiment(**{field.name: getattr(self, field.name) for field in fields(Setup)}, model=model)
+    @property
+    def is_private(self) -> bool:
+        return isinstance(self.settings.privacy, Private)
+
+    @cached_property
+    def job_seed(self) -> int:
+        """Under privacy, what a job draws is secret too."""
+        return self.secret.seed if self.is_private else self.settings.seed
+
+    def with_model(self, model: ModelFacts, noise: float | None = None) -> "Experiment":
+        """A private run that is resumed keeps the `noise` that it began with."""
+        shared = {field.name: getattr(self, field.name) for field in fields(Setup)}
+        experiment = Experiment(**shared, model=model, accountant=None)
+        return replace(experiment, accountant=budget.accountant(experiment, noise)) if self.is_private else experiment
 
 
 def prepare(settings: Settings, dataset: Dataset, first_format: int | None = None) -> tuple[Setup, DividedStore]:
@@ -60,7 +78,6 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
 
     settings = fitted(settings, dataset)
     seed = settings.seed
-    classes = len(dataset.classes)
     client_rows = settings.partition.divide(dataset.train, settings.clients, stream(seed, "partition"))
     clients = len(client_rows)
     cohort = settings.clients_per_round or min(DEFAULT_COHORT, clients)
@@ -70,14 +87,7 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
     guide_notes: list[str] = []
     if isinstance(settings.weighting, Guided):
         guide, guide_notes = special_guide(settings.weighting, dataset, settings.data.root)
-    labels = settings.partition.labels(dataset.train, client_rows, classes, stream(seed, "label noise"))
-    owners = {
-        split: owners_of(dataset.splits[split], dataset.train, client_rows, stream(seed, f"owners of {split}"))
-        for split in ("val", "test")
-    }
-    shift = settings.partition.shift
-    scanners = Scanners.drawn(shift, clients, dataset.train.shape[-1], stream(seed, "scanners")) if shift else None
-    store = DividedStore(dataset, Division(client_rows, labels, guide, owners, scanners))
+    store = DividedStore(dataset, division_of(settings, dataset, client_rows, guide))
     check_own_rows(settings, store)
 
     recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, settings.task, dataset.about())
@@ -91,6 +101,7 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
         hours=settings.availability.hours(clients, client_rows.names, stream(seed, "availability")),
         notes=[*dataset.notes, *client_rows.notes, *guide_notes],
         transform=Transform.of(transform, keeps_labels_aligned) if transform else None,
+        secret=Secret.of_seed(seed) if getattr(settings.privacy, "repeatable", False) else Secret.drawn(),
     )
     return setup, store
 
@@ -126,6 +137,7 @@ class JobBytes(NamedTuple):
 @dataclass(frozen=True)
 class Experiment(Setup):
     model: ModelFacts
+    accountant: Accountant | None
 
     @property
     def layout(self) -> Layout:
@@ -191,7 +203,29 @@ class Experiment(Setup):
         if self.exact_lora:
             down += 4 * self.exact_lora.download_entries(self.settings.cohort, len(self.roster.sizes))
         up = self.settings.compression.length(self.travelling.trainable) + buffers
-        return JobBytes(down, up + (dense if algorithm.measures_sensitivity else 0))
+        up += dense if algorithm.measures_sensitivity else 0
+        return JobBytes(down + self._overhead.bytes_down, up + self._overhead.bytes_up)
+
+    @cached_property
+    def summed(self) -> dict[str, int]:
+        """An update has vectors of these names and lengths."""
+        privacy = self.settings.privacy
+        lengths = {
+            "delta": self.layout.size,
+            "buffers": self.layout.buffer_size,
+            "sensitivity": self.layout.size if self.settings.algorithm.measures_sensitivity else 0,
+            "unclipped": int(isinstance(privacy, ClientLevel) and privacy.is_adaptive),
+        }
+        return {name: length for name, length in lengths.items() if length}
+
+    @cached_property
+    def _overhead(self) -> Overhead:
+        aggregator = self.settings.aggregator
+        if not isinstance(aggregator, Secure):
+            return Overhead(0, 0, exchanges=1)
+        aggregator.check(self.settings.cohort)
+        finds_scale = not isinstance(self.settings.privacy, ClientLevel)
+        return aggregator.overhead(self.settings.cohort, len(self.summed), finds_scale)
 
     def timeline(self, clock: Clock | None = None) -> Timeline:
         settings = self.settings
@@ -202,9 +236,10 @@ class Experiment(Setup):
             samples = 2 * samples
         if settings.algorithm.measures_sensitivity:
             samples = samples + sizes
-        durations = self.fleet.durations(samples, *self.job_bytes)
+        durations = self.fleet.durations(samples, *self.job_bytes, self._overhead.exchanges)
+        is_poisson = isinstance(settings.privacy, ClientLevel)
         timeline = Timeline(
-            seed=settings.seed,
+            seed=self.job_seed if is_poisson else settings.seed,
             cohort=settings.cohort,
             durations=durations,
             dropout=self.fleet.dropout,
@@ -212,15 +247,20 @@ class Experiment(Setup):
             hours=self.hours,
             selection=settings.selection,
             sizes=sizes,
+            is_poisson=is_poisson,
+            keeps_ledger=isinstance(settings.privacy, SampleLevel),
         )
         settings.schedule.check(replace(timeline, clock=Clock(round=1)))
         return timeline
 
     def totals(self, clock: Clock) -> dict[str, float]:
         """Every job that starts downloads, and every arrival has uploaded."""
-        return {
+        totals = {
             "round": clock.round,
             "sim_seconds": clock.now,
             "bytes_up": self.job_bytes.up * clock.arrivals,
             "bytes_down": self.job_bytes.down * clock.jobs_started,
         }
+        if self.accountant:
+            totals["epsilon"] = self.accountant.epsilon(budget.steps_taken(self, clock))
+        return totals

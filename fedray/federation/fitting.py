@@ -9,12 +9,14 @@ from fedray.data.dataset import Dataset
 from fedray.data.own_rows import NOBODY
 from fedray.data.partitions import Partition, Sites
 from fedray.data.store import Store
-from fedray.models.settings import suited_models
+from fedray.methods.privacy import ClientLevel, Private
+from fedray.models.settings import Model, suited_models
 from fedray.settings.loading import validate
 from fedray.settings.schema import Settings
 from fedray.tasks.kinds import Automatic
 from fedray.tasks.segmentation import Segmentation
 from fedray.tasks.task import BY_CLIENT, Labels
+from fedray.training.personal import FedBN
 
 PATCHES_IN_A_BATCH = {2: 8, 3: 2}
 """Images and volumes have these by default. The usual 32 would be a whole client's cases, and one step a round."""
@@ -34,6 +36,8 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
     model = settings.model
     if "name" not in model.model_fields_set:
         model = model.model_copy(update={"name": suited_models(dataset.inputs, dataset.task)[0]})
+    if _takes_group_norm(settings, model):
+        model = model.model_copy(update={"norm": "group"})
     evaluate = settings.evaluate
     if "best_by" not in evaluate.model_fields_set:
         main = task.main_metric
@@ -49,6 +53,14 @@ def fitted(settings: Settings, dataset: Dataset) -> Settings:
     _check_model(settings, dataset)
     _check_keys(settings, dataset)
     return settings
+
+
+def _takes_group_norm(settings: Settings, model: Model) -> bool:
+    """Privacy does not cover BatchNorm's statistics, unless they stay with a client that it hides whole."""
+    stay_local = isinstance(settings.privacy, ClientLevel) and isinstance(settings.personal, FedBN)
+    is_open = "norm" not in model.model_fields_set and not (model.pretrained or model.weights or settings.lora)
+    has_batch_norm = model.name in ("cnn", "resnet18", "resnet50")
+    return isinstance(settings.privacy, Private) and has_batch_norm and is_open and not stay_local
 
 
 def check_own_rows(settings: Settings, store: Store) -> None:

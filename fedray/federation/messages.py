@@ -12,6 +12,7 @@ from fedray.base.layout import Layout
 from fedray.base.vectors import Vector, Weights
 from fedray.federation.stacks import Fork
 from fedray.methods.aggregators import Aggregator, Partial, Update
+from fedray.methods.secure.participant import Message
 from fedray.models.settings import OutputKind
 from fedray.tasks.task import Statistics
 from fedray.training.facts import ModelFacts
@@ -50,6 +51,26 @@ class Train:
     """This is one stack of jobs, or a tree of stacks."""
     aggregated: bool
     """Whether all the updates go into one step, so that the worker adds them to a partial."""
+    clip: float | None = None
+    """Under client-level privacy, each update is clipped to this norm."""
+    forged: Vector | None = None
+    """Bad clients that collude send this in place of their own updates."""
+
+
+@dataclass(frozen=True)
+class TrainOnGuide:
+    """Give the change that a client's job would make on the guide set."""
+
+    round: int
+    version: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Give each of some clients' answers to a message of one secure sum."""
+
+    session: int
+    messages: dict[int, Message]
 
 
 @dataclass(frozen=True)
@@ -131,6 +152,6 @@ class ExportClients:
     clients: dict[int, Vector | None]
 
 
-Request = Inspect | Train | Evaluate | EvaluateClients | Export | ExportClients
+Request = Inspect | Train | TrainOnGuide | Exchange | Evaluate | EvaluateClients | Export | ExportClients
 Downloads = tuple[Any, ...]
 """These go beside a request: a model or a list of them and, for training, the server's memory or None."""

@@ -2,7 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,16 @@ class Pool(ABC):
 
     @abstractmethod
     def result(self, call: Call) -> Any: ...
+
+    def in_turn(self, calls: Iterable[Call]) -> Iterator[Any]:
+        """Give the results of calls that are submitted only as workers come free, so that few are in memory at a time."""
+        waiting = deque[Call]()
+        for call in calls:
+            waiting.append(call)
+            if len(waiting) > self.size:
+                yield self.result(waiting.popleft())
+        while waiting:
+            yield self.result(waiting.popleft())
 
     def poll(self, seconds: float) -> None:
         """Wait until a call completes, or for this long. Only the wall clock needs this and `cancel`."""

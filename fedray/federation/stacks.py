@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedray.federation.experiment import Experiment
+from fedray.methods.privacy import ClientLevel
 from fedray.training.facts import STACK_LIMITS
 
 _CHEAP_TO_SEND = 1_000_000
@@ -54,6 +55,8 @@ def stack_width(experiment: Experiment) -> int:
     settings = experiment.settings
     if model.acceleration is None or not model.acceleration.stacks:
         return 1
+    if model.is_random and isinstance(settings.privacy, ClientLevel):
+        return 1  # A stack shares its dropout masks, so one client's presence would change how others train.
     if settings.runtime.stack:
         return settings.runtime.stack
     limits = STACK_LIMITS[model.device]

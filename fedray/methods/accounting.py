@@ -44,7 +44,9 @@ class Accountant:
         most_steps = _most_steps(len(distinct), places, steps)
         worst = int(np.argmax(distinct**2 * most_steps))
         while True:
-            accountant = cls.of(_noise_for(epsilon, delta, float(distinct[worst]), int(most_steps[worst])), delta, rates)
+            accountant = cls.of(
+                _noise_for(epsilon, delta, float(distinct[worst]), int(most_steps[worst])), delta, rates
+            )
             spent = _epsilons(accountant.costs, most_steps, delta)
             if spent.max() <= epsilon:
                 return accountant
@@ -98,7 +100,9 @@ def _noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
     while excess(high) > 0:
         low, high = high, high + 1
         if high > math.log(_MOST_NOISE):
-            raise InputError(f"privacy.epsilon: no noise keeps this run within {epsilon:g}. Raise it, or privacy.delta.")
+            raise InputError(
+                f"privacy.epsilon: no noise keeps this run within {epsilon:g}. Raise it, or privacy.delta."
+            )
     while excess(low) <= 0:
         low, high = low - 1, low
         if low < math.log(LEAST_NOISE):

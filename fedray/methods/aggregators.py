@@ -1,14 +1,15 @@
 """An aggregator turns the accepted updates of one server step into one update."""
 
-from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fedray.base.errors import TrainingFailed
+from fedray.base.errors import InputError, TrainingFailed
 from fedray.base.layout import Layout
-from fedray.base.parts import Choice, Need, Part
-from fedray.base.vectors import Vector, Weights, entrywise, equal_entries
+from fedray.base.parts import Need, Part
+from fedray.base.vectors import Vector, Weights, change_between, entrywise, equal_entries, finite
+from fedray.methods.updates import Updates
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Score:
     """The model's score comes first, followed by each tensor's if they have their own."""
     size: int
     steps: float
+    client: int = -1
+    """Format 1 did not record it."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Update:
 
     score: Score
     vectors: dict[str, Vector]
-    """These are aggregated: `delta`, `buffers` and, for Elastic, `sensitivity`."""
+    """These are aggregated: `delta`, `buffers`, Elastic's `sensitivity`, and adaptive clipping's `unclipped`."""
     scale: float = 1.0
     """The algorithm puts this factor on `delta`."""
     memory_change: Vector | None = None
@@ -67,6 +70,10 @@ class Step:
     """Each job's update counts for this much, given its staleness."""
     recent_scores: list[Score]
     """An aggregator may keep scores here from one step to the next."""
+    aggregator_state: dict[str, Vector] = field(default_factory=dict)
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    reference: Vector | None = None
+    """This is the server's own update, if the aggregator `trains_on_guide`."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +87,38 @@ class Aggregate:
     memory_change: Vector | None = None
 
 
+class Combination(NamedTuple):
+    vector: Vector
+    weights: np.ndarray
+    """Each update has about this share in it."""
+
+
 class Aggregator(Part):
-    """The default `add` and `merge` keep a list of updates, which is all that a rule such as the median needs."""
+    """By default a step's updates are kept in a list, and `combine` sees them together."""
+
+    keeps_updates: ClassVar[bool] = True
+    trains_on_guide: ClassVar[bool] = False
+    """Whether it is given an update of the server's own, from the guide set."""
+
+    def combine(self, updates: Updates) -> Vector:
+        """Give one vector for the rows of `updates.deltas`. It is called again for the buffers' changes, if any."""
+        return updates.weighted_sum(updates.weights)
+
+    def combination(self, updates: Updates, reference: Vector | None) -> Combination:
+        """The shares in a user's vector are those of the weighted sum that comes closest to it."""
+        vector = np.asarray(self.combine(updates), np.float32)
+        if vector.shape != updates.vectors[0].shape:
+            raise InputError(
+                f"aggregator: {self.kind} gave a shape of {vector.shape}, and must give {updates.vectors[0].shape}: "
+                "one value for each column of updates.deltas."
+            )
+        if not finite(vector):
+            return Combination(vector, updates.weights)
+        products = updates.with_row(vector).products()
+        lengths = np.sqrt(np.diag(products)[:-1]) + 1e-30
+        cosines = products[:-1, :-1] / lengths / lengths[:, None]
+        shares = (np.linalg.lstsq(cosines, products[-1, :-1] / lengths)[0] / lengths).clip(min=0)
+        return Combination(vector, shares / max(1, shares.sum()))
 
     def add(self, partial: Partial, update: Update, discount: float, terms: Terms) -> None:
         partial.scores.append(update.score)
@@ -92,12 +129,31 @@ class Aggregator(Part):
         partial.scores += other.scores
         partial.updates += other.updates
 
-    @abstractmethod
     def finish(self, partial: Partial, step: Step, terms: Terms) -> Aggregate:
         """The partial has at least one update."""
+        listed = sorted(partial.updates, key=lambda update: update.score.job)
+        deltas = together(listed, terms, step.rng, step.aggregator_state)
+        jobs = [update.score.job for update in listed]
+        discounts = np.array([step.discounts[job] for job in jobs])
+        factors = discounts * [update.scale for update in listed]
+        delta, shares = self.combination(
+            deltas if (factors == 1).all() else deltas.mixed(np.diag(factors)), step.reference
+        )
+        vectors = {"delta": delta}
+        for name in sorted(listed[0].vectors.keys() - {"delta"}):
+            before = step.model.buffers if name == "buffers" else np.zeros_like(delta)
+            changes = [change_between(before, update.vectors[name]) for update in listed]
+            vectors[name] = before
+            if any(change.any() for change in changes):
+                vectors[name] = before + self.combination(replace(deltas, vectors=changes, name=name), None).vector
+        steps = np.average([update.score.steps for update in listed], weights=shares if shares.any() else None)
+        return Aggregate(dict(zip(jobs, (shares * discounts).tolist())), vectors, np.array(steps, np.float32))
 
     def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES, Need.SERVER_STEP}
+        return {Need.SINGLE_UPDATES, Need.SERVER_STEP, Need.MORE_THAN_A_SUM}
+
+    def forbids(self) -> dict[Need, str]:
+        return {Need.MEMORY: f"that would let updates past aggregator {self.kind}. Use fedprox, or aggregator=mean."}
 
 
 class WeightedMean(Aggregator):
@@ -105,9 +161,13 @@ class WeightedMean(Aggregator):
 
     # Updates are summed by their raw scores, and the scores are normalised last, so a sum can be made anywhere.
     kind: str = "mean"
+    keeps_updates = False
 
     def needs(self) -> set[Need]:
-        return set() if type(self) is WeightedMean else super().needs()
+        return set()
+
+    def forbids(self) -> dict[Need, str]:
+        return {}
 
     def add(self, partial: Partial, update: Update, discount: float, terms: Terms) -> None:
         partial.scores.append(update.score)
@@ -194,6 +254,20 @@ class Mixing(Aggregator):
         return Aggregate({job: model_rate}, vectors, np.array(update.score.steps, np.float32))
 
 
+def together(listed: list[Update], terms: Terms, rng: np.random.Generator, state: dict[str, Vector]) -> Updates:
+    """Give some updates' changes of the parameters, as the rows of one matrix."""
+    scores = [update.score for update in listed]
+    return Updates(
+        vectors=[update.vectors["delta"] for update in listed],
+        clients=np.array([score.client for score in scores]),
+        sizes=np.array([score.size for score in scores]),
+        weights=normalised(scores, terms.size_share)[:, 0],
+        layout=terms.layout,
+        rng=rng,
+        state=state,
+    )
+
+
 def normalised(scores: list[Score], size_share: float, first: int = 0) -> np.ndarray:
     """Give a row of weights for each score from the `first` on, with the columns of `Score.values`."""
     values = np.reshape([value for score in scores for value in score.values], (len(scores), -1))
@@ -229,6 +303,3 @@ def _factor(name: str, values: np.ndarray, layout: Layout) -> Vector:
 
 def _inverse(totals: np.ndarray) -> np.ndarray:
     return np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
-
-
-AGGREGATORS = Choice(Aggregator, (WeightedMean,))

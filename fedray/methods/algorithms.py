@@ -98,6 +98,10 @@ class Algorithm(Part):
             Need.SINGLE_UPDATES: self.remembers or self.changes_updates or self.has_local_hooks,
             Need.DIRECTION: self._overrides("scale", "direction"),
             Need.LOCAL_STEP: self._overrides("step"),
+            Need.MEMORY: self.remembers,
+            Need.READS_UPDATES: self.changes_updates,
+            Need.UNNOISED: self.measures_sensitivity,
+            Need.RAW_BATCHES: self.has_local_hooks,
             Need.SHARED_MODEL: type(self) is not FedAvg,
         }
         return {need for need, is_needed in applies.items() if is_needed}

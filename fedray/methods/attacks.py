@@ -51,6 +51,14 @@ class Attack(Part):
         return {Need.WALL_CLOCK: reason} if self.colludes else {}
 
 
+def checked(attack: Attack, sent: Vector, size: int) -> Vector:
+    if np.shape(sent) != (size,):
+        raise InputError(
+            f"attack: {attack.kind} gave a shape of {np.shape(sent)}, and must give an update's ({size},)."
+        )
+    return np.asarray(sent, np.float32)
+
+
 class NoAttack(Attack):
     """Every client is honest."""
 

@@ -47,7 +47,7 @@ class Compressor(Part):
         return type(self) is not Dense
 
     def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES, Need.SHARED_MODEL} if self.compresses else set()
+        return {Need.SINGLE_UPDATES, Need.SHARED_MODEL, Need.READS_UPDATES} if self.compresses else set()
 
     def forbids(self) -> dict[Need, str]:
         if self.error_feedback or not self.compresses:

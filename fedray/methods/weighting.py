@@ -32,6 +32,7 @@ class Candidate:
     client: int
     size: int
     train_loss: float
+    """Under sample-level privacy it is NaN, since the client does not report it."""
     delta: Vector
     layout: Layout
     """`layout.named(delta)` gives the update's tensors by name."""
@@ -58,7 +59,7 @@ class Weighting(Part):
         return np.full(len(sizes), 1 / len(sizes))
 
     def needs(self) -> set[Need]:
-        return {Need.SINGLE_UPDATES, Need.SHARED_MODEL}
+        return {Need.SINGLE_UPDATES, Need.SHARED_MODEL, Need.WEIGHTS, Need.READS_UPDATES}
 
 
 class KnownAhead(Weighting):
@@ -69,9 +70,6 @@ class KnownAhead(Weighting):
 
     def score(self, update: Candidate) -> float:
         return self.score_of_size(update.size)
-
-    def needs(self) -> set[Need]:
-        return set()
 
 
 class Size(KnownAhead):
@@ -85,9 +83,12 @@ class Size(KnownAhead):
     def population_shares(self, sizes: np.ndarray) -> np.ndarray:
         return sizes / sizes.sum()
 
+    def needs(self) -> set[Need]:
+        return {Need.WEIGHTS}
+
 
 class Uniform(KnownAhead):
-    """Weigh all updates alike. The default under fedasync and fedbuff."""
+    """Weigh all updates alike. The default under fedasync, fedbuff, robust rules and client-level privacy."""
 
     kind: str = "uniform"
 

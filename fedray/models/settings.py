@@ -40,7 +40,9 @@ class Model(Section):
     pretrained: bool = Field(False, description="Start a ResNet or a timm model from the Hugging Face hub's weights.")
     input_size: Side | None = Field(None, description="Resize each batch to this side before the model sees it.")
     weights: str | None = Field(None, description="Start from this `.safetensors` state dict.")
-    norm: Literal["batch", "group"] = Field("batch", description="`group` puts GroupNorm in place of BatchNorm.")
+    norm: Literal["batch", "group"] = Field(
+        "batch", description="`group` puts GroupNorm in place of BatchNorm. The default under privacy."
+    )
     stem: Literal["standard", "small"] = Field("standard", description="`small`: a ResNet's 3×3 stem, no max-pool.")
 
     @property
@@ -86,7 +88,9 @@ class Lora(Section):
         return self
 
     def needs(self) -> set[Need]:
-        return {Need.ROUNDS, Need.SINGLE_UPDATES, Need.SHARED_MODEL} if self.is_exact else set()
+        if not self.is_exact:
+            return set()
+        return {Need.ROUNDS, Need.SINGLE_UPDATES, Need.SHARED_MODEL, Need.READS_UPDATES, Need.MORE_THAN_A_SUM}
 
     def forbids(self) -> dict[Need, str]:
         reason = "lora.aggregate exact would undo that. Use lora.aggregate=mean."

@@ -49,6 +49,8 @@ class Clients:
         self.names = names
         self.count: int = self.class_counts.shape[0]
         self.sizes = self.class_counts.sum(axis=1) if sizes is None or about["multi_label"] else sizes
+        self.bad: int = about.get("bad_clients", 0)
+        """So many of the clients, the first ones, attack."""
         self.examples = self.sizes if sizes is None else sizes
         self.unit = "labels" if about["multi_label"] else about["noun"]
         self.classes: Sequence[str] = about["classes"]
@@ -71,6 +73,10 @@ class Clients:
         sizes = np.array(list(map(len, folder.read("partition.json"))))
         return cls(folder.events(), folder.class_counts(), folder.client_names(), folder.about(), sizes)
 
+    @property
+    def bad_weight(self) -> float:
+        return float(self.weight_shares[: self.bad].sum())
+
     def frame(self, details: Mapping[str, Any]) -> pd.DataFrame:
         """Give `clients.csv`. Each client's own scores are in `details.json`, if the run was tested."""
         import pandas as pd
@@ -84,6 +90,8 @@ class Clients:
             "weight": self.weight_shares,
             "job_seconds": np.where(self.started, self.job_seconds, np.nan),
         }
+        if self.bad:
+            columns["bad"] = np.arange(self.count) < self.bad
         scores = pd.DataFrame(details.get("clients", []))
         counts = scores.filter(["val_rows", "test_rows"]).fillna(0).astype(int)
         return pd.DataFrame(columns).join(scores.assign(**counts))
@@ -138,6 +146,20 @@ def _slowest(clients: Clients) -> list[str]:
         return [f"No client is slower than the rest: a job takes {median:,.2f} s."]
     times = listing([f"{clients.job_seconds[client]:,.2f}" for client in slowest])
     return [f"Slowest: {clients.named(slowest)}, at {times} s a job, where the median is {median:,.2f} s."]
+
+
+def tell_of_attack(page: Page, clients: Clients, backdoor: float | None) -> None:
+    accepted = clients.jobs["accepted"]
+    if not clients.bad or not accepted.any():
+        return
+    text = (
+        f"The bad {'clients are' if clients.names else 'ones are'} {clients.named(range(clients.bad))}. They sent "
+        f"{accepted[: clients.bad].sum() / accepted.sum():.0%} of the accepted updates, and got "
+        f"{clients.bad_weight:.1%} of the weight."
+    )
+    page.say(
+        text if backdoor is None else f"{text} Their patch calls up its target on {backdoor:.1%} of the test images."
+    )
 
 
 def tell_who_is_served(page: Page, clients: Clients, details: Mapping[str, Any], metric: str, direction: str) -> None:

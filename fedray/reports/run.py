@@ -6,7 +6,7 @@ from typing import Any
 
 from fedray.base.terminal import byte_size
 from fedray.reports import client_figures, outlines, score_figures, verdicts
-from fedray.reports.clients import Clients, add_table, tell_who_is_heard, tell_who_is_served
+from fedray.reports.clients import Clients, add_table, tell_of_attack, tell_who_is_heard, tell_who_is_served
 from fedray.reports.page import Page
 from fedray.reports.wording import (
     conditions,
@@ -23,6 +23,7 @@ from fedray.storage.folder import RunFolder
 from fedray.storage.state import Record
 from fedray.tasks.task import BY_CLIENT
 
+_NOT_COVERED = "It covers the global models, and not this page, which shows the clients' data and scores without noise."
 _NOTHING_SPENT = {"round": 0, "sim_seconds": 0, "bytes_up": 0, "bytes_down": 0}
 
 
@@ -46,6 +47,9 @@ def write_report(folder: RunFolder) -> Path:
             page.warn(text)
         _tell_missed_classes(page, details, about["noun"])
         _tell_whose_models(page, outcome, about)
+        tell_of_attack(page, clients, result.get("test_backdoor"))
+        if "epsilon" in result:
+            page.warn(f"{privacy_text(result, about['privacy'], config['privacy.repeatable'])} {_NOT_COVERED}")
         tell_who_is_served(page, clients, details, metrics[0], about["metrics"][metrics[0]])
     else:
         page.warn(_unfinished(history, folder.why_it_failed()))
@@ -75,6 +79,8 @@ def write_plan(path: Path, totals: Mapping[str, Any], clients: Clients, settings
         f"This run would take {counted(totals['round'], 'round')} and {totals['sim_seconds']:,.1f} simulated seconds, "
         f"and its clients would upload {byte_size(totals['bytes_up'])}."
     )
+    if "epsilon" in totals:
+        page.say(f"It would spend ε = {rounded_up(totals['epsilon'])}.")
     if caveat := settings and unforeseeable(settings):
         page.warn(caveat)
     tell_who_is_heard(page, clients)

@@ -1,5 +1,6 @@
 """How pages and tables name metrics, keys, data sets and budgets."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from fedray.base import references
 from fedray.base.terminal import byte_size
+from fedray.methods.privacy import ClientLevel
 from fedray.settings.schema import Settings
 from fedray.tasks.task import WORST_TENTH
 
@@ -16,6 +18,7 @@ _METRIC_WORDS = {"val": "validation", "sim": "simulated", "r2": "R²", "dice": "
 _METRIC_WORDS |= {word: word.upper() for word in ("auc", "auprc", "f1", "rmse", "mae")}
 """Any other word of a metric's name is written as it is."""
 _METRIC_NAMES = {
+    "epsilon": "ε",
     "bytes_up": "bytes uploaded",
     "bytes_down": "bytes downloaded",
 }
@@ -107,8 +110,23 @@ def conditions(configs: Sequence[Mapping[str, Any]]) -> str:
     return " ".join(sentences)
 
 
+def privacy_text(spent: Mapping[str, Any], level: str, is_repeatable: bool) -> str:
+    """`spent` has `epsilon`, `delta` and `noise`."""
+    text = (
+        f"ε = {rounded_up(spent['epsilon'])} at δ = {spent['delta']:g} for each {level}, with noise {spent['noise']:g}."
+    )
+    return f"{text} The noise follows from the seed, so the model is not private." if is_repeatable else text
+
+
+def rounded_up(epsilon: float) -> str:
+    """A printed ε is never below the true one."""
+    return f"{math.ceil(round(1000 * epsilon, 9)) / 1000:g}" if epsilon < 1000 else f"{math.ceil(epsilon):,}"
+
+
 def unforeseeable(settings: Settings) -> str | None:
     """Say why a plan's timeline may not be the run's."""
+    if isinstance(settings.privacy, ClientLevel) and not settings.privacy.repeatable:
+        return "A private run draws its cohorts in secret, so this timeline is only one that it could have."
     if not settings.selection.reads_losses:
         return None
     return (

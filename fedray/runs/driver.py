@@ -65,7 +65,7 @@ def execute(
         if reporting:
             from fedray.reports.run import write_report  # Matplotlib loads while the actors start.
         inspection = backend.inspect(setup, store, request)
-        experiment = setup.with_model(inspection.facts)
+        experiment = setup.with_model(inspection.facts, manifest.noise(folder) if resuming else None)
         experiment.timeline()
 
         # All input is now known to be good, so this is the first moment at which anything is written.
@@ -119,8 +119,10 @@ def _write_result(folder: RunFolder, finished: Finished, experiment: Experiment,
     if finished.test_outputs is not None:
         row_files.write_predictions(folder, experiment, store, finished.test_outputs)
     details = {} if finished.test_outputs is None else folder.read("details.json")
-    files.write(folder.path / "clients.csv", as_csv(Clients.of_run(folder).frame(details)))
-    files.write_json(folder.result, {**finished.result, "mlflow_run_id": None})
+    clients = Clients.of_run(folder)
+    files.write(folder.path / "clients.csv", as_csv(clients.frame(details)))
+    of_attack = {"bad_weight": clients.bad_weight} if clients.bad else {}
+    files.write_json(folder.result, {**finished.result, **of_attack, "mlflow_run_id": None})
 
 
 def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -> tuple[Setup, DividedStore, Inspect]:
@@ -132,6 +134,8 @@ def _prepared(settings: Settings, session: Session, resumed: RunFolder | None) -
     setup, store = prepare(settings, dataset.as_in_run(resumed.about()), first_format)
     manifest.check_settings(resumed, setup.settings)
     manifest.check_inputs(resumed, setup, store)
+    if setup.is_private:
+        setup = replace(setup, secret=manifest.secret(resumed))
     return setup, store, manifest.inspection_for_resume(resumed)
 
 

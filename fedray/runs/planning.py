@@ -8,8 +8,10 @@ import numpy as np
 from fedray.base.terminal import byte_size, console, show_pairs, show_table
 from fedray.data.dataset import Dataset
 from fedray.federation.experiment import Experiment, Setup
+from fedray.methods.secure.aggregator import Secure
 from fedray.reports.wording import unforeseeable
 from fedray.runs.progress import summary
+from fedray.server.secure import SecureRound
 from fedray.storage.state import Event
 
 _CLIENTS_SHOWN = 20
@@ -25,7 +27,7 @@ class Plan:
     dataset: Dataset
     events: list[Event]
     totals: dict[str, float]
-    """These are `round`, `sim_seconds`, `bytes_up` and `bytes_down` at the end."""
+    """These are `round`, `sim_seconds`, `bytes_up` and `bytes_down` at the end, and any `epsilon`."""
 
     @classmethod
     def of(cls, setup: Setup, dataset: Dataset) -> "Plan":
@@ -40,6 +42,9 @@ class Plan:
             for turn in settings.schedule.play(timeline):
                 ended = [Event.of(job, clock.round, experiment.job_bytes.up) for job in turn.jobs]
                 events += ended
+                if isinstance(settings.aggregator, Secure) and SecureRound(experiment, turn, clock.round).is_void:
+                    for event in ended:
+                        event.status = "unused" if event.status == "accepted" else event.status
                 buffered = [] if turn.step else buffered + [event for event in ended if event.status == "accepted"]
         for event in buffered:
             event.status = "unused"

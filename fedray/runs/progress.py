@@ -8,10 +8,12 @@ from fedray.base import places
 from fedray.base.parts import Part
 from fedray.base.terminal import byte_size, console, progress_bar, show_pairs, show_table, warn
 from fedray.data.dataset import Dataset
+from fedray.federation import budget
 from fedray.federation.experiment import Experiment
+from fedray.methods.privacy import ClientLevel, Private
 from fedray.reports import verdicts
 from fedray.reports.tables import largest_sites
-from fedray.reports.wording import metric_name, without_folders
+from fedray.reports.wording import metric_name, privacy_text, without_folders
 from fedray.settings import yaml_files
 from fedray.settings.schema import Settings, choices
 from fedray.storage.folder import RunFolder
@@ -98,6 +100,11 @@ class Printed(Display):
         main = next(iter(metrics))
         if (worst := result.get(WORST_TENTH + main)) is not None:
             pairs["Worst tenth"] = f"{number(worst)} {metric_name(main)} on their own test rows; see clients.csv"
+        if "epsilon" in result:
+            pairs["Privacy"] = privacy_text(result, about["privacy"], getattr(settings.privacy, "repeatable", False))
+        if "bad_weight" in result:
+            backdoor = f"; the backdoor works on {result['test_backdoor']:.1%}" if result.get("test_backdoor") else ""
+            pairs["Attack"] = f"the bad clients got {result['bad_weight']:.1%} of the weight{backdoor}"
         pairs |= {
             "Time": "{rounds} rounds, {sim_seconds:,.1f} simulated s, {wall_seconds:.1f} s".format_map(result),
             "Traffic": f"{byte_size(result['bytes_up'])} up, {byte_size(result['bytes_down'])} down",
@@ -136,7 +143,21 @@ def summary(experiment: Experiment, dataset: Dataset) -> dict[str, str]:
         "Local": _changed(settings.local, "epochs", "batch_size", "lr"),
         **{name.capitalize(): describe(getattr(settings, name)) for name in _PARTS},
         **{name.capitalize(): describe(part) for name, part in further.items() if part.kind != choices()[name].default},
+        **_planned_privacy(experiment),
     }
+
+
+def _planned_privacy(experiment: Experiment) -> dict[str, str]:
+    accountant = experiment.accountant
+    privacy = experiment.settings.privacy
+    if accountant is None or not isinstance(privacy, Private):
+        return {}
+    epsilon = accountant.epsilon(budget.planned_steps(experiment))
+    spent = {"epsilon": epsilon, "delta": accountant.delta, "noise": accountant.noise}
+    text = f"by the last round, {privacy_text(spent, privacy.kind, privacy.repeatable)}"
+    if isinstance(privacy, ClientLevel) and not budget.gains_from_sampling(experiment):
+        text += " Secure rounds may be void here, so sampling gains nothing."
+    return {"Spends": text}
 
 
 _PARTS = ("algorithm", "weighting", "server", "schedule", "compression", "devices")

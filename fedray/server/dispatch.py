@@ -5,11 +5,17 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from fedray.base.randomness import stream
+from fedray.base.vectors import Vector
 from fedray.federation import stacks
 from fedray.federation.experiment import Experiment
 from fedray.federation.messages import JobRequest, JobResult, Train, TrainReply
 from fedray.federation.pool import Call, Pool
 from fedray.federation.stacks import Fork
+from fedray.methods.aggregators import together
+from fedray.methods.attacks import checked
+from fedray.methods.secure.aggregator import Secure
+from fedray.methods.secure.participant import sealed_bytes
 from fedray.server.wall_clock import WallTimeline
 from fedray.storage.client_states import ClientStates
 from fedray.storage.state import State
@@ -47,7 +53,7 @@ class Dispatcher(ABC):
         """Give the results that a checkpoint must keep."""
         return {}
 
-    def _submit(self, tree: list[Job] | Fork, aggregated: bool) -> Call:
+    def _submit(self, tree: list[Job] | Fork, aggregated: bool, forged: Vector | None = None) -> Call:
         jobs: list[Job] = stacks.items_of(tree)
         versions = sorted({job.version for job in jobs})
 
@@ -61,7 +67,7 @@ class Dispatcher(ABC):
 
         models = [self.state.versions[version] for version in versions]
         return self.pool.submit(
-            Train(stacks.reduce_tree(tree, requests, Fork), aggregated),
+            Train(stacks.reduce_tree(tree, requests, Fork), aggregated, self.state.model.clip, forged),
             self.pool.broadcast(models[0]) if len(models) == 1 else models,
             self.pool.broadcast(self.state.model.memory) if self.settings.algorithm.remembers else None,
             priority=-self._steps(jobs) if aggregated else min(job.finished for job in jobs),
@@ -72,7 +78,10 @@ class Dispatcher(ABC):
         vector = self.state.model.weights.parameters.nbytes
         update = [vector, vector] if self.settings.algorithm.remembers else [vector]
         state = 4 * sum(self.experiment.client_state.values())
-        return update * (1 if aggregated else jobs) + [state] * (jobs if state else 0)
+        if isinstance(self.settings.aggregator, Secure):
+            update = [sealed_bytes(sum(self.experiment.summed.values()))]
+        is_summed = aggregated and not self.experiment.aggregator.keeps_updates
+        return update * (1 if is_summed else jobs) + [state] * (jobs if state else 0)
 
     def _size(self, job: Job) -> int:
         return int(self.experiment.roster.sizes[job.client])
@@ -120,7 +129,9 @@ class VirtualDispatcher(Dispatcher):
     def collect(self, turn: Turn) -> TrainReply:
         arrivals = [job for job in turn.jobs if job.arrived]
         if self.is_one_step:
-            return self._train_and_aggregate(arrivals)
+            return (
+                self._train_in_collusion(arrivals) if self.settings.attack.colludes else self._train_together(arrivals)
+            )
         self._train_ahead(urgently=any(job.serial not in self.calls for job in arrivals))
         del self.due[: len(arrivals)]
         self.turns_collected += 1
@@ -130,15 +141,29 @@ class VirtualDispatcher(Dispatcher):
         """Training these again, in other stacks, could change their last bits."""
         return {serial: self.pool.result(call).results[serial] for serial, call in self.calls.items()}
 
-    def _train_and_aggregate(self, jobs: list[Job]) -> TrainReply:
-        """Each worker gets branches of one tree of stacks, and adds up the updates that it has trained."""
+    def _train_in_collusion(self, jobs: list[Job]) -> TrainReply:
+        """The bad clients come last, and send what they have forged from the honest updates."""
+        attack = self.settings.attack
+        bad_clients = attack.count(len(self.experiment.roster.sizes))
+        bad = [job for job in jobs if job.client < bad_clients]
+        reply = self._train_together([job for job in jobs if job.client >= bad_clients], aggregated=False)
+        honest = [update for job in sorted(reply.results) if (update := reply.results[job].update)]
+        forged = None
+        if bad and honest:
+            rng = stream(self.settings.seed, "collusion", self.state.clock.round)
+            seen = together(honest, self.experiment.terms, rng, {})
+            forged = checked(attack, attack.forge(seen, len(bad)), self.experiment.layout.size)
+        return reply.join(self._train_together(bad, aggregated=False, forged=forged), self.experiment.aggregator)
+
+    def _train_together(self, jobs: list[Job], aggregated: bool = True, forged: Vector | None = None) -> TrainReply:
+        """Each worker gets branches of one tree of stacks and, if they are `aggregated`, adds up their updates."""
         if not jobs:
             return TrainReply()
         splits_cohort = STACK_LIMITS[self.experiment.model.device].splits_cohort
         leaves = stacks.into_stacks(jobs, self._size, self.width, splits_cohort)
         tree = stacks.balanced_tree(leaves, self._steps)
         depth = stacks.depth_for(self.pool.size, len(leaves), self.experiment.layout.size)
-        calls = stacks.cut(tree, depth, lambda branch: self._submit(branch, aggregated=True))
+        calls = stacks.cut(tree, depth, lambda branch: self._submit(branch, aggregated, forged))
         join = functools.partial(TrainReply.join, aggregator=self.experiment.aggregator)
         return stacks.reduce_tree(calls, self.pool.result, join)
 

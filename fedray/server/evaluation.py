@@ -9,6 +9,7 @@ import numpy as np
 
 from fedray.base.errors import TrainingFailed
 from fedray.base.vectors import Weights
+from fedray.data.backdoor import PATCHED_TEST
 from fedray.data.own_rows import NOBODY
 from fedray.federation.experiment import Experiment
 from fedray.federation.messages import Evaluate, EvaluateClients, Group, Measurement
@@ -62,6 +63,9 @@ class Evaluator:
         scores = self._scores("test", models, measured)
         scores[WORST_TENTH + main] = worst_tenth(own_scores, self.task.directions()[main] == "lower")
         scores |= {f"constant_test_{name}": value for name, value in self.task.baseline(measured.whole, roster).items()}
+        if PATCHED_TEST in roster.split_sizes:
+            patched = self._as_used(PATCHED_TEST, models, in_full=False)
+            scores["test_backdoor"] = self.task.results(patched.whole).get("accuracy")
         rows, outputs = map(np.concatenate, zip(*measured.observed))
         return scores, details, outputs[np.argsort(rows)]
 

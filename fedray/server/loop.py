@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 
 from fedray.base.errors import TrainingFailed
+from fedray.base.randomness import stream
 from fedray.base.statelessness import Statelessness
 from fedray.base.vectors import Weights, finite, finite_where_changed
 from fedray.federation.experiment import Experiment
-from fedray.federation.messages import JobResult
+from fedray.federation.messages import JobResult, TrainOnGuide
 from fedray.federation.pool import Pool
+from fedray.methods.aggregators import Step
+from fedray.methods.privacy import ClientLevel
+from fedray.methods.secure.aggregator import Secure
 from fedray.server import export, step
 from fedray.server.dispatch import VirtualDispatcher, WallDispatcher
 from fedray.server.evaluation import Evaluator, diverged
 from fedray.server.own_models import Models
+from fedray.server.secure import SecureRound
 from fedray.storage.checkpoints import Checkpoints
 from fedray.storage.folder import RunFolder
 from fedray.storage.state import Best, Event, Record, State
@@ -70,7 +75,9 @@ class Server:
         self.folder = RunFolder(path)
         self.checkpoints = Checkpoints(self.folder.checkpoint, self.settings.runtime.checkpoint_seconds)
         saved, self.client_states = self.checkpoints.load(pool.warnings.append)
-        self.state = saved or State.first(first_model, self.settings.algorithm.remembers)
+        privacy = self.settings.privacy
+        first_clip = privacy.first_clip if isinstance(privacy, ClientLevel) else None
+        self.state = saved or State.first(first_model, self.settings.algorithm.remembers, first_clip)
         self.folder.rewind(self.state.log_sizes)
         self.began = time.monotonic() - elapsed - self.state.record.get("wall_seconds", 0)
         dispatcher = WallDispatcher if self.settings.runtime.clock == "wall" else VirtualDispatcher
@@ -98,8 +105,10 @@ class Server:
             **self.experiment.totals(state.clock),
             "accepted": len(played.losses),
             "dropped": len(played.events) - len(played.losses),
-            "train_loss": played.train_loss,
+            "train_loss": None if self.experiment.is_private else played.train_loss,
         }
+        if "unclipped" in self.experiment.summed:
+            state.record["clip"] = state.model.clip
         failure = self._failure(played.events)
         is_due = state.clock.round % self.settings.evaluate.every == 0 or self.settings.is_over(state.record)
         if is_due and not failure:
@@ -129,6 +138,10 @@ class Server:
         self.folder.append([], never_stepped + Event.unfinished(state.clock))
         result: dict[str, Any] = {"rounds": state.clock.round, "best_round": state.best.round}
         result |= {key: value for key, value in state.record.items() if key.startswith(("sim_", "bytes_", "val_"))}
+        if accountant := self.experiment.accountant:
+            result |= {"epsilon": state.record["epsilon"], "delta": accountant.delta, "noise": accountant.noise}
+            if isinstance(self.settings.privacy, ClientLevel):
+                result["epsilon_without_sampling"] = accountant.epsilon_without_sampling(state.clock.round)
         if self.settings.is_out_of_patience(state.record):
             result["stopped_by"] = "patience"
         last = self._models
@@ -150,6 +163,11 @@ class Server:
     def _play_turn(self, turn: Turn, played: _Round) -> None:
         state = self.state
         reply = self.dispatcher.collect(turn)
+        secure = None
+        if isinstance(self.settings.aggregator, Secure):
+            secure = SecureRound(self.experiment, turn, state.clock.round)
+            if secure.is_void:
+                return self._play_void_turn(turn, played)
         step.merge(state.model, reply.partial, self.experiment)
         for reason in sorted(reply.fallbacks - self.fallbacks):
             self.fallbacks.add(reason)
@@ -163,8 +181,22 @@ class Server:
                 downloads[job.serial] = state.versions[job.version]
             else:
                 played.settled.append(event)
+        if secure:
+            state.model.partial = secure.opened(state.model, self.pool)
         if turn.step:
             played.settled += self._step(downloads)
+        return None
+
+    def _play_void_turn(self, turn: Turn, played: _Round) -> None:
+        """Too few clients arrived to unmask their sum. The round keeps its cost, and changes no client's state."""
+        number = self.state.clock.round
+        self.pool.warnings.append(f"Round {number} is void: too few clients arrived to unmask their sum.")
+        for job in turn.jobs:
+            event = Event.of(job, number, self.experiment.job_bytes.up)
+            event.status = "unused" if job.arrived else event.status
+            played.events.append(event)
+            played.settled.append(event)
+        self._step({})
 
     def _accept(self, job: Job, result: JobResult, event: Event) -> bool:
         """Accept an arrival, unless it is not finite. Only then does its client's state change."""
@@ -187,12 +219,19 @@ class Server:
         """Make the next version of the model, and give the buffered jobs, which now have their weights."""
         state = self.state
         discounts = {job: self.settings.schedule.discount(event.staleness) for job, event in state.buffered.items()}
-        weights = step.step(state.model, downloads, discounts, self.experiment)
+        model = state.model
+        version = next(reversed(state.versions))
+        reference = None
+        if self.experiment.aggregator.trains_on_guide and model.partial.scores:
+            reference = self.pool.result(self.pool.submit(TrainOnGuide(state.clock.round, version), model.weights))
+        rng = stream(self.settings.seed, "aggregator", version)
+        known = Step(model.weights, downloads, discounts, model.recent_scores, model.aggregator, rng, reference)
+        weights = step.step(model, known, version, self.experiment)
         if weights is None:
             self.pool.warnings.append(f"Round {state.clock.round}: every update scored 0, so the model stays as it is.")
         for job, weight in (weights or {}).items():
             state.buffered[job].weight = weight
-        state.versions[next(reversed(state.versions)) + 1] = state.model.weights
+        state.versions[version + 1] = model.weights
         stepped = list(state.buffered.values())
         state.buffered = {}
         return stepped
@@ -219,6 +258,8 @@ class Server:
         weights = state.model.weights
         if not (finite(weights.parameters) and finite_where_changed(weights.buffers, self.first_buffers)):
             return diverged(self.experiment, f"after round {number} the model is no longer finite")
+        if isinstance(self.settings.privacy, ClientLevel):  # Empty rounds are usual, and stopping would tell of them.
+            return None
         empty_rounds = number - state.last_accepting_round
         ends_with_nothing = self.settings.is_over(state.record) and empty_rounds == number
         given_up = empty_rounds >= MAX_EMPTY_ROUNDS or ends_with_nothing
@@ -226,7 +267,7 @@ class Server:
             return diverged(self.experiment, f"the last {state.rejections} updates were rejected as not finite")
         if given_up:
             return TrainingFailed(
-                f"No update was accepted in {empty_rounds} rounds: every job was late or lost. Raise "
+                f"No update was accepted in {empty_rounds} rounds: every job was late, lost or in a void round. Raise "
                 "schedule.seconds, lower the devices' dropout, or keep clients online for longer; `fedray plan` shows "
                 "who is dropped."
             )

@@ -1,7 +1,6 @@
 """Workers score and export the clients' own models. Only a few clients' states are in memory at a time."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from fedray.data.own_rows import NOBODY
 from fedray.federation.client_state import ClientState
 from fedray.federation.experiment import Experiment
 from fedray.federation.messages import Request
-from fedray.federation.pool import Call, Pool
+from fedray.federation.pool import Pool
 from fedray.training.personal import FineTune
 
 _BYTES_IN_A_CALL = 2**25
@@ -33,13 +32,7 @@ def ask(
 ) -> Iterator[Any]:
     """Give the results of requests about a few clients each, in the clients' order."""
     download = pool.broadcast(models.weights)
-    calls = deque[Call]()
-    for some in _groups(experiment, models, clients):
-        calls.append(pool.submit(request(some), download))
-        if len(calls) > pool.size:
-            yield pool.result(calls.popleft())
-    while calls:
-        yield pool.result(calls.popleft())
+    return pool.in_turn(pool.submit(request(some), download) for some in _groups(experiment, models, clients))
 
 
 def _groups(experiment: Experiment, models: Models, clients: list[int]) -> Iterable[Personal]:

@@ -1,14 +1,15 @@
 """This is the second half of an update's route. `client/job.py` is the first.
 
-add or merge → finish → direction → optimiser
+add or merge → finish → noise → direction → optimiser
 """
 
 import numpy as np
 
 from fedray.base.vectors import Weights, read_only
 from fedray.federation.experiment import Experiment
-from fedray.methods.aggregators import Partial, Step, Update
+from fedray.methods.aggregators import Aggregate, Partial, Step, Update
 from fedray.methods.algorithms import Combined
+from fedray.methods.privacy import ClientLevel
 from fedray.storage.state import GlobalModel
 
 
@@ -25,15 +26,15 @@ def add(model: GlobalModel, update: Update, discount: float, experiment: Experim
     experiment.aggregator.add(model.partial, update, discount, experiment.terms)
 
 
-def step(
-    model: GlobalModel, downloads: dict[int, Weights], discounts: dict[int, float], experiment: Experiment
-) -> dict[int, float] | None:
+def step(model: GlobalModel, known: Step, version: int, experiment: Experiment) -> dict[int, float] | None:
     """Move the model by the updates that it has taken in. Give each job's weight, or None if all scored 0."""
     partial, model.partial = model.partial, Partial()
-    if not partial.scores:
+    if isinstance(experiment.settings.privacy, ClientLevel):
+        aggregate = _noised_mean(model, partial, version, experiment)
+    elif partial.scores:
+        aggregate = experiment.aggregator.finish(partial, known, experiment.terms)
+    else:
         return {}
-    known = Step(model.weights, downloads, discounts, model.recent_scores)
-    aggregate = experiment.aggregator.finish(partial, known, experiment.terms)
     if aggregate.memory_change is not None:
         model.memory = model.memory + aggregate.memory_change
     if not aggregate.vectors:
@@ -60,3 +61,16 @@ def step(
         stepped = Weights(stepped.parameters, experiment.exact_lora.shifted_bases(stepped, -1))
     model.weights = stepped
     return aggregate.weights
+
+
+def _noised_mean(model: GlobalModel, partial: Partial, version: int, experiment: Experiment) -> Aggregate:
+    """Each clipped update has gone into the sums with a weight of 1. A round with none still gets its noise."""
+    privacy = experiment.settings.privacy
+    assert isinstance(privacy, ClientLevel) and experiment.accountant and model.clip
+    cohort = experiment.settings.cohort
+    sums = {"delta": np.zeros(experiment.layout.size, np.float32), **partial.sums}
+    secret = experiment.secret.derive("round noise", version)
+    noised = privacy.noised(sums, model.clip, experiment.accountant.noise, cohort, secret)
+    model.clip = noised.next_clip
+    weights = {score.job: 1 / cohort for score in partial.scores}
+    return Aggregate(weights, {"delta": noised.delta, "buffers": model.weights.buffers}, np.ones((), np.float32))

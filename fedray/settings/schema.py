@@ -1,5 +1,6 @@
 """The sections are composed into the settings of one run, which refuse what does not go together."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
@@ -10,10 +11,14 @@ from fedray.base import hub
 from fedray.base.parts import BadKey, Choice, Need, Part, Section
 from fedray.data.partitions import PARTITIONS, Partition
 from fedray.data.settings import Data, Reading
-from fedray.methods.aggregators import AGGREGATORS, Aggregator
+from fedray.methods.aggregator_kinds import AGGREGATORS
+from fedray.methods.aggregators import Aggregator
 from fedray.methods.algorithms import ALGORITHMS, Algorithm
+from fedray.methods.attacks import ATTACKS, Attack
 from fedray.methods.compression import COMPRESSORS, Compressor
 from fedray.methods.optimisers import SERVER_OPTIMISERS, ServerOptimiser
+from fedray.methods.privacy import PRIVACIES, ClientLevel, Privacy
+from fedray.methods.robust import Robust
 from fedray.methods.weighting import WEIGHTINGS, Weighting
 from fedray.models.settings import Lora, Model
 from fedray.settings.sections import Evaluate, Runtime, Stop, Tracking
@@ -49,6 +54,8 @@ class Settings(Section):
     personal: Annotated[Personalisation, PERSONALISATIONS] = _DEFAULT
     weighting: Annotated[Weighting, WEIGHTINGS] = _DEFAULT
     aggregator: Annotated[Aggregator, AGGREGATORS] = _DEFAULT
+    privacy: Annotated[Privacy, PRIVACIES] = _DEFAULT
+    attack: Annotated[Attack, ATTACKS] = _DEFAULT
     server: Annotated[ServerOptimiser, SERVER_OPTIMISERS] = _DEFAULT
     schedule: Annotated[Schedule, SCHEDULES] = _DEFAULT
     compression: Annotated[Compressor, COMPRESSORS] = _DEFAULT
@@ -87,7 +94,7 @@ class Settings(Section):
     @property
     def has_own_methods(self) -> bool:
         """Whether a user's own code is given the model's vectors."""
-        methods = (self.algorithm, self.weighting, self.aggregator, self.server, self.compression)
+        methods = (self.algorithm, self.weighting, self.aggregator, self.server, self.compression, self.attack)
         return not all(method.is_built_in for method in methods)
 
     def parts(self) -> dict[str, Part]:
@@ -123,16 +130,15 @@ class Settings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _asynchronous_default(cls, given: Any) -> Any:
-        schedule = given.get("schedule")
+    def _uniform_default(cls, given: Any) -> Any:
+        """Under some choices the default weighting is uniform."""
         weighting = given.get("weighting", {})
-        if isinstance(schedule, Mapping) and isinstance(weighting, Mapping):
-            try:
-                asynchronous = SCHEDULES.part(str(schedule.get("kind", "sync"))).asynchronous  # type: ignore[attr-defined]
-            except BadKey:
-                return given
-            if asynchronous:
-                return {**given, "weighting": {"kind": "uniform", **weighting}}
+        chosen = (_chosen(given, name) for name in ("schedule", "aggregator", "privacy"))
+        is_uniform = any(
+            getattr(part, "asynchronous", False) or issubclass(part, Robust | ClientLevel) for part in chosen
+        )
+        if is_uniform and isinstance(weighting, Mapping):
+            return {**given, "weighting": {"kind": "uniform", **weighting}}
         return given
 
     @model_validator(mode="after")
@@ -172,6 +178,16 @@ class Settings(Section):
         arrivals = self.rounds * self.clients_per_round
         if isinstance(self.schedule, FedBuff) and self.schedule.buffer > arrivals:
             raise BadKey("schedule.buffer", f"the run has only {arrivals} arrivals, so it would never fill. Lower it.")
+
+
+def _chosen(given: Mapping[str, Any], name: str) -> type[Part]:
+    """Give the class that a section names. One that is wrong is refused later, with its own key."""
+    choice = choices()[name]
+    section = given.get(name)
+    with contextlib.suppress(BadKey):
+        if isinstance(section, Mapping):
+            return choice.part(str(section.get("kind", choice.default)))
+    return choice.base
 
 
 def choices() -> dict[str, Choice]:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedray.base.parts import BadKey, Section, Share
+from fedray.base.parts import BadKey, Need, Section, Share
 
 
 class Stop(Section):
@@ -58,6 +58,9 @@ class Runtime(Section):
     @property
     def mixed(self) -> bool:
         return self.precision != "float32"
+
+    def needs(self) -> set[Need]:
+        return {Need.WALL_CLOCK} if self.clock == "wall" else set()
 
     @field_validator("actors", "gpus_per_actor", "stack", "checkpoint_seconds", mode="before")
     @classmethod

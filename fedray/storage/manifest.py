@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from fedray.base import files, places, references
 from fedray.base.errors import InputError
 from fedray.base.layout import Layout
+from fedray.base.secrecy import KEY_BYTES, Secret
 from fedray.data.store import DividedStore
 from fedray.federation.experiment import Experiment, Setup, fingerprints
 from fedray.federation.messages import Inspect
@@ -19,6 +20,7 @@ from fedray.storage import migrations
 from fedray.storage.folder import FORMAT, RunFolder
 
 _MANIFEST = "checkpoint/run.json"
+_KEY = "checkpoint/key"
 # These change no number. Files named by path are held to their contents instead.
 _FREE_SECTIONS = ("output", "tracking")
 _FREE_KEYS = (
@@ -39,7 +41,9 @@ def public(settings: Settings) -> dict[str, Any]:
 def arithmetic(settings: Settings) -> dict[str, Any]:
     """Give the settings that decide a run's numbers, as dotted keys."""
     extendable = {"stop", "rounds"} if settings.local.lr_schedule == "constant" else {"stop"}
-    return binding(settings.model_dump(exclude=extendable))
+    keys = binding(settings.model_dump(exclude=extendable))
+    keys.pop("privacy.epsilon", None)  # A resume keeps the run's noise, and may raise its budget.
+    return keys
 
 
 def binding(tree: dict[str, Any]) -> dict[str, Any]:
@@ -57,12 +61,19 @@ def create(folder: RunFolder, experiment: Experiment, store: DividedStore) -> No
         "fingerprints": fingerprints(experiment, store),
         "layout": asdict(experiment.layout),
         "client_names": experiment.roster.client_names,
+        "noise": experiment.accountant and experiment.accountant.noise,
     }
+    if experiment.is_private:
+        _write_secret(folder, experiment.secret)
     files.write(folder.path / _MANIFEST, json.dumps(manifest))
     model = experiment.model
     about = {"format": FORMAT, **store.dataset.about(), **model.preprocessing, "outputs": model.outputs}
     about["metrics"] = experiment.task.directions()
     personal = experiment.settings.personal
+    if experiment.is_private:
+        about["privacy"] = experiment.settings.privacy.kind
+    if bad_clients := experiment.settings.attack.count(len(experiment.roster.sizes)):
+        about["bad_clients"] = bad_clients
     if personal.personalises:
         about["local_tensors"] = sorted(personal.local_tensors(model))
     files.write_json(folder.path / "model.json", about)
@@ -79,6 +90,26 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
     write_config(folder, settings)
     folder.result.unlink(missing_ok=True)
     folder.failure.unlink(missing_ok=True)
+
+
+def noise(folder: RunFolder) -> float | None:
+    return folder.read(_MANIFEST).get("noise")
+
+
+def secret(folder: RunFolder) -> Secret:
+    """Rounds that were played again with other noise would tell more than ε allows."""
+    path = folder.path / _KEY
+    key = path.read_bytes() if path.exists() else b""
+    if len(key) != KEY_BYTES:
+        raise InputError(f"{path} is missing or damaged, and a private run cannot go on without it. Put it back.")
+    return Secret(key)
+
+
+def _write_secret(folder: RunFolder, secret: Secret) -> None:
+    with files.replacing(folder.path / _KEY) as partial:
+        partial.touch(0o600)
+        partial.chmod(0o600)
+        partial.write_bytes(secret.key)
 
 
 def first_format(folder: RunFolder) -> int:

@@ -11,6 +11,8 @@ from fedray.data.settings import Data
 _NEW_CHOICES = {
     "aggregator.kind": "mean",
     "personal.kind": "none",
+    "privacy.kind": "none",
+    "attack.kind": "none",
     "availability.kind": "always",
     "selection.kind": "uniform",
     **dict.fromkeys(("partition.shift", "local.sam", "local.transform")),
@@ -56,8 +58,12 @@ def data_settings(data: Data, first_format: int) -> Data:
 
 
 def fingerprints(stored: dict[str, str]) -> dict[str, str]:
-    added = ("aggregator", "task", "personal", "availability", "selection", "a loss, metric or transform")
-    return {**{f"the code of {name}": _NO_CODE for name in added}, "availability": _NO_CODE, **stored}
+    added = ("aggregator", "task", "personal", "availability", "selection", "privacy", "attack")
+    return {
+        **{f"the code of {name}": _NO_CODE for name in (*added, "a loss, metric or transform")},
+        "availability": _NO_CODE,
+        **stored,
+    }
 
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:

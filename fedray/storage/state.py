@@ -53,6 +53,9 @@ class GlobalModel:
     partial: Partial = field(default_factory=Partial)
     """This holds the updates that have been accepted since the last step."""
     recent_scores: list[Score] = field(default_factory=list)
+    aggregator: dict[str, Vector] = field(default_factory=dict)
+    clip: float | None = None
+    """Client-level privacy clips the next round's updates to this norm."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,6 @@ class State:
     """The history and the events were this long, so that what a crash left past that can be cut."""
 
     @classmethod
-    def first(cls, weights: Weights, remembers: bool) -> "State":
+    def first(cls, weights: Weights, remembers: bool, clip: float | None) -> "State":
         memory = np.zeros(len(weights.parameters) if remembers else 0, np.float32)
-        return cls(GlobalModel(weights, memory), {0: weights})
+        return cls(GlobalModel(weights, memory, clip=clip), {0: weights})

@@ -123,7 +123,7 @@ def overlap(keys: Iterable[str], others: list[str]) -> set[str]:
     return {key for key in keys if key in others or key.partition(".")[0] in others}
 
 
-def _shared_criteria(tasks: list[tuple[str, "Task"]], personalised: bool) -> "Criteria":
+def _shared_criteria(tasks: list[tuple[str, "Task"]], runs: list[Settings]) -> "Criteria":
     """Give what some runs can be ranked by, given each one's name and task."""
     from fedray.reports.criteria import Criteria
 
@@ -134,7 +134,7 @@ def _shared_criteria(tasks: list[tuple[str, "Task"]], personalised: bool) -> "Cr
                 f"task: it is {without_folders(first.kind)} for {first_name}, but {without_folders(task.kind)} for "
                 f"{name}. Their scores cannot be compared, so give each task a file of its own."
             )
-    return Criteria.shared_by([task for _, task in tasks], personalised)
+    return Criteria.shared_by([task for _, task in tasks], runs)
 
 
 class Campaign:
@@ -161,7 +161,7 @@ class Campaign:
             setup, store = prepare(settings, self.dataset(settings))
             self.fingerprints.append((settings, fingerprints(setup, store)))
             tasks.append((name, setup.task))
-        self.criteria = _shared_criteria(tasks, any(settings.personal.personalises for settings in examples))
+        self.criteria = _shared_criteria(tasks, examples)
 
     def dataset(self, settings: Settings) -> "Dataset":
         return self.session.dataset(placed(settings).data, settings.reading)
@@ -181,7 +181,7 @@ class Campaign:
         facts = {}
         for settings in examples:
             setup, store = prepare(settings, self.dataset(settings))
-            key = repr((settings.model, settings.lora, settings.data, settings.task, settings.local.transform))
+            key = repr((setup.settings.model, settings.lora, settings.data, settings.task, settings.local.transform))
             if key not in facts:
                 facts[key] = self.backends[0].inspect(setup, store, Inspect()).facts
             try:

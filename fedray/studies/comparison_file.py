@@ -77,6 +77,8 @@ class ComparisonFile(CampaignFile):
         scores = criteria.scores
         if file.metric not in scores:
             raise InputError(f"metric: {file.metric!r} is not measured in every run. {suggest(file.metric, scores)}")
+        if file.metric == "test_backdoor":
+            raise InputError("metric: test_backdoor has no curve to lead with. It is in runs.csv and summary.csv.")
         if file.target_metric not in scores:
             raise InputError("target_accuracy: this task has no accuracy. Use target, which is a value of metric.")
         _, low, high = scores[file.target_metric]

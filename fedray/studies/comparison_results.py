@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedray.base import files
 from fedray.reports.comparison import write_comparison
-from fedray.reports.criteria import COST, COSTS, Criteria, Criterion
+from fedray.reports.criteria import COST, Criteria, Criterion
 from fedray.reports.findings import Findings, cells
 from fedray.reports.statistics import summarise
 from fedray.reports.tables import SITE_SIZE, as_csv
@@ -31,7 +31,7 @@ def conclude(
     output = Path(file.output)
     grid = list(file.grid)
     baseline = file.baseline or next(iter(file.methods))
-    metrics = criteria.scores | dict.fromkeys([*COSTS, *COSTS_TO_TARGET], COST)
+    metrics = criteria.scores | dict.fromkeys([*criteria.costs, *COSTS_TO_TARGET], COST)
     criterion = metrics[file.target_metric]
     runs = pd.DataFrame([_row(run, output, errors) for run in planned])
     columns = ["method", "seed", *grid, "status", *metrics, "target", *runs.columns, "error"]

@@ -15,7 +15,7 @@ from pydantic import Field, PrivateAttr, field_validator
 
 from fedray.base import references
 from fedray.base.errors import InputError, suggest
-from fedray.base.parts import Part
+from fedray.base.parts import Need, Part
 from fedray.base.vectors import finite
 from fedray.data.settings import TaskKind
 from fedray.data.split import Batch, Split
@@ -168,6 +168,9 @@ class Task(Part):
     def has_own_loss(self) -> bool:
         """A user's loss might read a batch's other examples, so it is never given a stack of clients."""
         return not self.is_built_in or self._binding.loss is not None
+
+    def needs(self) -> set[Need]:
+        return {Need.UNNOISED} if self.reads_class_counts else set()
 
     def is_finite(self, observed: np.ndarray) -> bool:
         """Say whether the model's outputs were, given what was observed of them."""

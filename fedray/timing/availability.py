@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from fedray.base.errors import suggest
-from fedray.base.parts import Choice, Part
+from fedray.base.parts import Choice, Need, Part
 from fedray.data.readers.tables import Row, Table
 
 MOST_SECONDS = 1e8
@@ -63,6 +63,9 @@ class Availability(Part):
     @abstractmethod
     def hours(self, clients: int, names: Sequence[str] | None, rng: np.random.Generator) -> Hours | None:
         """None means that every client is always online. Clients that are sites have `names`."""
+
+    def needs(self) -> set[Need]:
+        return set() if type(self) is Always else {Need.MORE_THAN_A_SUM}
 
 
 class Always(Availability):

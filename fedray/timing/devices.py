@@ -27,10 +27,10 @@ class Fleet:
     latency_seconds: np.ndarray
     dropout: np.ndarray
 
-    def durations(self, samples: np.ndarray, bytes_down: int, bytes_up: int) -> np.ndarray:
+    def durations(self, samples: np.ndarray, bytes_down: int, bytes_up: int, exchanges: int = 1) -> np.ndarray:
         """Return the seconds that a job takes on each client, if it trains on so many samples."""
         transfer = _MEGABITS_PER_BYTE * (bytes_down / self.download_mbps + bytes_up / self.upload_mbps)
-        return self.latency_seconds + transfer + samples / self.samples_per_second
+        return exchanges * self.latency_seconds + transfer + samples / self.samples_per_second
 
 
 class Devices(Part):

@@ -41,7 +41,8 @@ class Schedule(Part):
         return None
 
     def needs(self) -> set[Need]:
-        return {Need.SHARED_MODEL} if self.asynchronous else set()
+        needs = set() if type(self) in (Sync, Timeout) else {Need.MORE_THAN_A_SUM}
+        return needs | {Need.SHARED_MODEL} if self.asynchronous else needs
 
     def forbids(self) -> dict[Need, str]:
         forbidden = {}

@@ -43,7 +43,7 @@ class Selection(Part):
         return True
 
     def needs(self) -> set[Need]:
-        return {Need.SELECTION}
+        return {Need.SELECTION, Need.UNNOISED}
 
     def check(self, clients: int, cohort: int) -> None:
         """Refuse a run in which the policy could change nothing."""

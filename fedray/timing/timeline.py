@@ -64,6 +64,8 @@ class Clock:
     """An asynchronous schedule would start so many more jobs, if it found clients online."""
     reports: Vector = field(default_factory=lambda: np.empty(0))
     """If a policy reads them, these rows have each client's last loss, its root mean square, and that job's round."""
+    ledger: Vector = field(default_factory=lambda: np.empty(0))
+    """Under sample-level privacy, each client has sent so many results."""
 
 
 @dataclass
@@ -83,10 +85,15 @@ class Timeline:
     selection: Selection = field(default_factory=Uniform)
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0))
     """Each client has so many training examples. Only a policy reads them."""
+    is_poisson: bool = False
+    """Whether each client joins a round independently, so that `cohort` is only the expected number."""
+    keeps_ledger: bool = False
 
     def __post_init__(self) -> None:
         if self.selection.reads_losses and not self.clock.reports.size:
             self.clock.reports = np.repeat([[math.inf], [math.inf], [0]], len(self.durations), axis=1)
+        if self.keeps_ledger and not self.clock.ledger.size:
+            self.clock.ledger = np.zeros(len(self.durations), np.int64)
 
     def sample_cohort(self) -> list[int]:
         """Choose the clients of the current round. If none is online, the clock first moves on until one is."""
@@ -94,7 +101,9 @@ class Timeline:
             self.clock.now = self.hours.next_opening(self.clock.now)
         rng = stream(self.seed, "cohort", self.clock.round)
         if self._is_plain:
-            return sorted(rng.choice(len(self.durations), self.cohort, replace=False).tolist())
+            clients = len(self.durations)
+            count = rng.binomial(clients, self.cohort / clients) if self.is_poisson else self.cohort
+            return sorted(rng.choice(clients, count, replace=False).tolist())
         return self._selected(self.cohort, rng)
 
     def fill_vacancies(self) -> None:
@@ -194,6 +203,8 @@ class Timeline:
             job.staleness = self.clock.version - job.version
             if job.arrived:
                 self.clock.arrivals += 1
+                if self.keeps_ledger:
+                    self.clock.ledger[job.client] += 1
         return job
 
     def _wait(self, deadline: float) -> Job | None:

@@ -172,7 +172,7 @@ class _RunCopy:
         """Name each client's own test score on the main metric, as in `client.Oslo.test_accuracy`."""
         has_details = (self.folder.path / "details.json").exists()
         clients = self.folder.read("details.json").get("clients", []) if has_details else []
-        if not clients or len(clients) > _MOST_CLIENTS_LOGGED:
+        if not clients or len(clients) > _MOST_CLIENTS_LOGGED or "privacy" in self.folder.about():
             return {}
         key = f"test_{next(iter(self.folder.about()['metrics']))}"
         names = self.folder.client_names() or range(len(clients))

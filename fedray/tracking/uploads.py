@@ -25,7 +25,9 @@ from fedray.tracking import link, schemas
 from fedray.tracking.mirror import Entry
 from fedray.tracking.store import Store
 
-_RUN_FILES = ("config.yaml", "result.json", "details.json", "clients.csv", "report.html")
+_FILES_ON_CLIENTS = ("details.json", "clients.csv", "report.html")
+"""These show who took part, and each client's counts and scores, so a private run does not send them."""
+_RUN_FILES = ("config.yaml", "result.json")
 """`splits.csv` and `predictions.csv` have a line for each patient's row, so they are never sent."""
 _CAMPAIGN_FILES = ("best.yaml", "trials.csv", "runs.csv", "summary.csv", "summary.md", "summary.tex", "sites.csv")
 _MODEL_FILES = ("config.yaml", "model.json", "model.safetensors")
@@ -58,7 +60,8 @@ class RunUploads:
         if (path / "model.json").exists():
             uploads.append(Upload("the data set's description", [path / "model.json"], self._send_dataset))
         if self.entry.status != "RUNNING":
-            for name in (*_RUN_FILES, *_CAMPAIGN_FILES):
+            is_private = (path / "model.json").exists() and "privacy" in self.folder.about()
+            for name in (*_RUN_FILES, *(() if is_private else _FILES_ON_CLIENTS), *_CAMPAIGN_FILES):
                 if (path / name).exists():
                     send = functools.partial(self._send_file, name)
                     uploads.append(Upload(name, [path / name], send))

@@ -50,6 +50,10 @@ class ModelFacts:
     device: str
     preprocessing: dict[str, Any]
     """This goes into `model.json`."""
+    moving: tuple[str, ...] = ()
+    """A training pass changes these tensors by itself, or normalises a layer of this name by its batch."""
+    is_random: bool = False
+    """Whether a training pass draws random numbers."""
     anatomy: Anatomy = field(default_factory=Anatomy)
     acceleration: Acceleration | None = None
     """None means that the plain trainer runs."""

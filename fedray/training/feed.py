@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedray.base.determinism import borrow
+from fedray.data.backdoor import with_patches
 from fedray.data.own_rows import grouped
 from fedray.data.scanners import Scanning
 from fedray.data.split import Batch, Draws, Split
@@ -47,6 +48,7 @@ class Feed:
     transform: Transform | None = None
     counts: OwnersCounts | None = None
     scanning: Scanning | None = None
+    patched: np.ndarray | None = None
 
     def steps(self, client_rows: list[np.ndarray], rngs: list[np.random.Generator], local: Local) -> Iterator[StepRows]:
         """Give the training steps of clients that come in order of falling size."""
@@ -60,6 +62,8 @@ class Feed:
         draws = Draws(moves, None if step.seeds is None else step.seeds.ravel())
         taken = self.examples.batch(self.values, rows, draws, self.device)
         taken = taken._replace(inputs=self.scanned(taken.inputs, rows))
+        if self.patched is not None and self.patched[rows].any():
+            taken = taken._replace(inputs=with_patches(taken.inputs, self.patched[rows]))
         inputs, targets = (tensor.unflatten(0, step.rows.shape) for tensor in taken)
         if self.transform and step.seeds is not None:
             inputs, targets = self._transformed(Batch(inputs, targets), step, step.seeds[0])

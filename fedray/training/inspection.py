@@ -2,13 +2,16 @@
 
 import contextlib
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -87,8 +90,11 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
                 if model.recipe.task == "language":
                     _check_causal(module, inputs)
             with network.in_mode(Mode.TRAIN, trained):
+                generators = _generator_states(model.device)
                 with watch, Departures(network.batch_counters(), records_statistics=True):
                     output = outputs.called(module, inputs.clone())
+                is_random = generators != _generator_states(model.device)
+                self_changing = _self_changing(model)
                 _check_shape(output, inputs, model.recipe)
                 kind = outputs.kind_of(output) if model.recipe.gives_class_scores else "logits"
                 unused = _unused(output, network)
@@ -102,7 +108,7 @@ def inspect(model: BuiltModel, stored: Layout | None = None, stored_outputs: Out
         layout = kept_layout(stored, layout, module)
     activations = watch.largest // samples + 1
     facts = replace(facts, layout=layout, activations=activations, outputs=stored_outputs or kind, unused=unused)
-    return replace(facts, anatomy=anatomy_of(module, layout, last_uses))
+    return replace(facts, moving=self_changing, is_random=is_random, anatomy=anatomy_of(module, layout, last_uses))
 
 
 @contextlib.contextmanager
@@ -232,6 +238,24 @@ def _moved(model: BuiltModel) -> set[str]:
     parameters = dict(model.module.named_parameters())
     frozen = [name for name in model.first_values if name in parameters and not parameters[name].requires_grad]
     return {name for name in frozen if not parameters[name].equal(model.first_values[name])}
+
+
+def _self_changing(model: BuiltModel) -> tuple[str, ...]:
+    """Name what a training pass has changed besides the trainable parameters, and any BatchNorm that keeps no record."""
+    kept = {
+        name: now for name, now in named_tensors(model.module).items() if not now.requires_grad and not now.is_sparse
+    }
+    changed = [
+        name for name, now in kept.items() if name in model.first_values and not now.equal(model.first_values[name])
+    ]
+    layers = model.module.named_modules()
+    unrecorded = [name for name, layer in layers if isinstance(layer, _BatchNorm) and layer.running_mean is None]
+    return (*changed, *unrecorded)
+
+
+def _generator_states(device: torch.device) -> tuple:
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return torch.get_rng_state().tolist(), on_gpu, random.getstate(), repr(np.random.get_state(legacy=False))
 
 
 def _check_adapters(module: nn.Module, used: set[int]) -> None:

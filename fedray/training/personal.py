@@ -101,6 +101,9 @@ class FedRep(_TrainsFurther, FedPer):
 
     kind: str = "fedrep"
 
+    def needs(self) -> set[Need]:
+        return super().needs() | {Need.RAW_BATCHES}
+
 
 class Ditto(_TrainsFurther):
     """Train a personal model beside the usual job, and pull it toward the global one (Li et al., 2021)."""

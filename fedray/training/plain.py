@@ -1,6 +1,7 @@
 """The plain trainer loads values into the module's own parameters, and steps them with `torch.optim`."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
 
 from fedray.base.determinism import borrow
 from fedray.base.errors import InputError, RunError
@@ -18,6 +20,7 @@ from fedray.models.outputs import called
 from fedray.training.departures import Departures
 from fedray.training.feed import BatchScoring, Feed
 from fedray.training.network import Mode, Network
+from fedray.training.private import PrivateGradients
 from fedray.training.settings import Local
 from fedray.training.step_runner import StepRunner
 from fedray.training.trainer import LoadedModels, LocalJob, Trained, Trainer
@@ -29,31 +32,44 @@ class PlainTrainer(Trainer):
 
     def train(self, jobs: list[LocalJob], feed: Feed, local: Local, lr: float, wanted: Callable[[], bool]) -> Trained:
         [job] = jobs
-        algorithm, client = job.hooks or (FedAvg(), None)
         with self.loaded([job.start], Mode.TRAIN) as model:
             optimiser = self._optimiser(job, local, lr)
-            runner = StepRunner(self.network, job.start, model.outputs, watches_head=job.hooks is not None)
             meter = _LossMeter(self.network.device)
-            step = None
-            steps = feed.steps([job.rows], [job.rng], local)
-            for number, rows in enumerate(itertools.takewhile(lambda _: wanted(), steps)):
-                inputs, targets = feed.batch(rows)
-                scoring = BatchScoring(feed, rows, targets)
-                batch = (inputs[:, 0].contiguous(), targets[:, 0])
-                step = LocalStep(self.network.module, *batch, optimiser, number, scoring, runner, client)
-                # A user's hooks may call the model themselves.
-                with contextlib.nullcontext() if algorithm.is_built_in else model.departures:
-                    if local.sam:
-                        loss = descend_sharpness_aware(step, algorithm.loss, local.sam)
-                    else:
-                        loss = algorithm.step(step)
-                meter.add(step, loss, scoring.count)
+            steps = self._private_steps if job.noising else self._steps
+            for _ in itertools.takewhile(lambda _: wanted(), steps(job, model, optimiser, feed, local, meter)):
                 self.steps_taken += 1
-            if step:
-                algorithm.end(step)
             self._check_vectors_hold_the_model()
             end = self.network.weights()
         return _OneJob(meter, job.start, end)
+
+    def _steps(
+        self, job: LocalJob, model: "_OwnModule", optimiser: Optimizer, feed: Feed, local: Local, meter: "_LossMeter"
+    ) -> Iterator[None]:
+        algorithm, client = job.hooks or (FedAvg(), None)
+        runner = StepRunner(self.network, job.start, model.outputs, watches_head=job.hooks is not None)
+        for number, rows in enumerate(feed.steps([job.rows], [job.rng], local)):
+            inputs, targets = feed.batch(rows)
+            scoring = BatchScoring(feed, rows, targets)
+            batch = (inputs[:, 0].contiguous(), targets[:, 0])
+            step = LocalStep(self.network.module, *batch, optimiser, number, scoring, runner, client)
+            # A user's hooks may call the model themselves.
+            with contextlib.nullcontext() if algorithm.is_built_in else model.departures:
+                loss = descend_sharpness_aware(step, algorithm.loss, local.sam) if local.sam else algorithm.step(step)
+            meter.add(step, loss, scoring.count)
+            yield
+        algorithm.end(step)
+
+    def _private_steps(
+        self, job: LocalJob, model: "_OwnModule", optimiser: Optimizer, feed: Feed, local: Local, meter: "_LossMeter"
+    ) -> Iterator[None]:
+        """No loss is noted, since it would have no noise."""
+        assert job.noising
+        outputs = functools.partial(model.outputs, self.network.module)
+        gradients = PrivateGradients(outputs, model.parameters, feed, job.noising)
+        for number in range(local.step_count(len(job.rows))):
+            gradients.set_for_step(number, job.rows, job.rng, local)
+            optimiser.step()
+            yield
 
     @contextlib.contextmanager
     def loaded(self, models: list[Weights], mode: Mode) -> Iterator["_OwnModule"]:
@@ -66,7 +82,7 @@ class PlainTrainer(Trainer):
                 for parameter in model.parameters:
                     parameter.grad = None
 
-    def _optimiser(self, job: LocalJob, local: Local, lr: float) -> torch.optim.Optimizer:
+    def _optimiser(self, job: LocalJob, local: Local, lr: float) -> Optimizer:
         """Its `step` first clips the gradient, and then corrects it."""
         tensors = self.network.tensors
         for name in job.frozen:
@@ -203,7 +219,7 @@ def _make_dense(parameters: list[Tensor]) -> None:
             parameter.grad = parameter.grad.to_dense()
 
 
-def _optimiser(parameters: list[Tensor], local: Local, lr: float) -> torch.optim.Optimizer:
+def _optimiser(parameters: list[Tensor], local: Local, lr: float) -> Optimizer:
     if local.optimizer == "adamw":
         # The fused form takes one pass over memory in place of ten. It reads each tensor in its stored order.
         fused = all(parameter.is_contiguous() for parameter in parameters)

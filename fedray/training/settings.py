@@ -58,6 +58,9 @@ class Local(Section):
             raise BadKey("momentum", "adamw would ignore this key. Remove it, or choose optimizer sgd.")
         return self
 
+    def needs(self) -> set[Need]:
+        return {Need.RAW_BATCHES} if self.sam else set()
+
     def forbids(self) -> dict[Need, str]:
         forbidden = {}
         if self.optimizer != "sgd":

@@ -14,6 +14,7 @@ from fedray.methods.algorithms import Algorithm, Correction
 from fedray.methods.local_step import Client
 from fedray.training.feed import Feed
 from fedray.training.network import Mode, Network
+from fedray.training.private import Noising
 from fedray.training.settings import Local
 
 
@@ -35,6 +36,8 @@ class LocalJob:
     frozen: frozenset[str] = frozenset()
     """These parameters stay as they are. Only the plain trainer is given any, or hooks."""
     hooks: Hooks | None = None
+    noising: Noising | None = None
+    """With this the job takes DP-SGD's steps, on the plain trainer too."""
 
 
 class Trained(ABC):

@@ -55,7 +55,9 @@ class Secure(WeightedMean):
         if cohort < 2:
             raise InputError("aggregator: secure needs two clients in a round, or more. Raise clients_per_round.")
         if self.neighbours and (self.neighbours >= cohort or (self.neighbours % 2 and self.neighbours < cohort - 1)):
-            raise InputError(f"aggregator.neighbours: give an even number below the cohort's {cohort}, or {cohort - 1}.")
+            raise InputError(
+                f"aggregator.neighbours: give an even number below the cohort's {cohort}, or {cohort - 1}."
+            )
 
     def ring(self, cohort: list[int], rng: np.random.Generator) -> Ring:
         degree = self._degree(len(cohort))

@@ -74,6 +74,10 @@ def sealed(secret: Secret, client: int, parts: list[np.ndarray]) -> Vector:
     return words
 
 
+def sealed_bytes(entries: int) -> int:
+    return 4 * (_NONCE_WORDS + entries)
+
+
 def _sealing_key(secret: Secret, client: int, words: np.ndarray) -> bytes:
     return secret.derive("seal", client, *words[:_NONCE_WORDS].tolist()).key
 
@@ -110,6 +114,8 @@ class Participant:
 
     def _upload(self, message: Upload) -> np.ndarray:
         words = np.zeros(message.length, np.uint32) if message.sealed is None else self._input(message.sealed, message)
+        if not message.neighbours:  # A Poisson cohort may have one client, whose update is then the sum.
+            return words
         public_keys = {other: keys.masking for other, keys in message.neighbours.items()}
         return masks.apply(words, [Mask(self.seed, 1), *masks.pair_masks(self.client, self.masking_key, public_keys)])
 

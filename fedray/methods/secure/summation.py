@@ -43,10 +43,8 @@ def secure_sum(
             shares[owner][holder] = share
 
     left_over = []
-    for client in ring.needed(arrived):
-        if not known[client]:  # A cohort of one has nobody to hide among, and tells its seed itself.
-            continue
-        secret = shamir.joined(dict(itertools.islice(shares[client].items(), ring.threshold)))
+    for client, held in shares.items():
+        secret = shamir.joined(dict(itertools.islice(held.items(), ring.threshold)))
         if client in arrived:
             left_over.append(Mask(secret, -1))
         else:  # The masks that it would have added cancel those of its neighbours.

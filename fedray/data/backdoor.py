@@ -35,5 +35,6 @@ def with_patches(images: Tensor, patched: np.ndarray) -> Tensor:
     board = torch.from_numpy(1 - 2 * (np.indices(sides).sum(axis=0) % 2)).to(images)
     images = images.clone()
     rows = torch.from_numpy(np.flatnonzero(patched)).to(images.device)
-    images[(rows, slice(None), *(slice(-side, None) for side in sides))] = board
+    corners = images[(..., *(slice(-side, None) for side in sides))]
+    corners[rows] = board
     return images

@@ -31,8 +31,8 @@ def accountant(experiment: Experiment, kept_noise: float | None) -> Accountant:
     kept = Accountant.of(kept_noise, privacy.delta, rates)
     if (spent := kept.epsilon(steps)) > privacy.epsilon:
         raise InputError(
-            f"privacy.epsilon: at the run's noise, {experiment.settings.rounds} rounds would spend {spent:.4g}, past the "
-            f"budget of {privacy.epsilon:g}. To allow that, add privacy.epsilon={np.ceil(100 * spent) / 100:g}."
+            f"privacy.epsilon: at the run's noise, {experiment.settings.rounds} rounds would spend {spent:.4g}, past "
+            f"the budget of {privacy.epsilon:g}. To allow that, add privacy.epsilon={np.ceil(100 * spent) / 100:g}."
         )
     return kept
 

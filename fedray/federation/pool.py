@@ -68,7 +68,7 @@ class Pool(ABC):
     def result(self, call: Call) -> Any: ...
 
     def in_turn(self, calls: Iterable[Call]) -> Iterator[Any]:
-        """Give the results of calls that are submitted only as workers come free, so that few are in memory at a time."""
+        """Give the results of calls that are submitted only as workers come free, so that few are in memory."""
         waiting = deque[Call]()
         for call in calls:
             waiting.append(call)

@@ -87,7 +87,7 @@ class ClientLevel(Private):
         )
 
     def clipped(self, delta: Vector, clip: float) -> dict[str, Vector]:
-        """Give a client's part of the sums. Under adaptive clipping that includes ±½ for whether it was within the clip."""
+        """Give a client's part of the sums. Adaptive clipping adds ±½ for whether it was within the clip."""
         length = norm(delta)
         vectors = {"delta": delta if length <= clip else delta * np.float32(clip / length)}
         if self.is_adaptive:

@@ -1,6 +1,6 @@
 """A step's updates are seen together here, as the rows of a matrix that is never built unless a user asks for it.
 
-Most robust rules are weighted sums whose weights follow from the rows' inner products. They take two passes over memory.
+Most robust rules are weighted sums whose weights follow from the rows' inner products. They read memory twice.
 """
 
 import os

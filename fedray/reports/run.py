@@ -14,6 +14,8 @@ from fedray.reports.wording import (
     headline_metrics,
     listing,
     metric_name,
+    privacy_text,
+    rounded_up,
     score_text,
     unforeseeable,
 )

@@ -241,7 +241,7 @@ def _moved(model: BuiltModel) -> set[str]:
 
 
 def _self_changing(model: BuiltModel) -> tuple[str, ...]:
-    """Name what a training pass has changed besides the trainable parameters, and any BatchNorm that keeps no record."""
+    """Name the tensors that a forward pass has changed, and any BatchNorm that keeps no record."""
     kept = {
         name: now for name, now in named_tensors(model.module).items() if not now.requires_grad and not now.is_sparse
     }

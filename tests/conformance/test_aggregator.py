@@ -10,11 +10,14 @@ from implementations import instances, name
 from fedray.base.layout import Layout, Slot
 from fedray.base.vectors import Weights, read_only
 from fedray.methods.aggregators import Aggregator, Mixing, Partial, Score, Step, Terms, Update
+from fedray.methods.secure.aggregator import Secure
 
 TERMS = Terms(Layout((Slot("weight", (3, 2)), Slot("bias", (3,))), (Slot("statistics", (4,)),)), size_share=0)
 MODEL = Weights(read_only(np.ones(9, np.float32)), read_only(np.array([1, 0.1, -np.inf, 2], np.float32)))
 
-every_aggregator = pytest.mark.parametrize("aggregator", instances(Aggregator, rate=0.5, window=3), ids=name)
+# The secure sum needs its clients' answers, so it is tested in whole runs.
+AGGREGATORS = [one for one in instances(Aggregator, rate=0.5, window=3) if not isinstance(one, Secure)]
+every_aggregator = pytest.mark.parametrize("aggregator", AGGREGATORS, ids=name)
 
 
 def updates_for(aggregator, spread=1.0):
@@ -39,7 +42,8 @@ def partial_of(aggregator, updates):
 def finish(aggregator, partial):
     jobs = [score.job for score in partial.scores]
     with np.errstate(invalid="ignore"):
-        return aggregator.finish(partial, Step(MODEL, dict.fromkeys(jobs, MODEL), dict.fromkeys(jobs, 1.0), []), TERMS)
+        step = Step(MODEL, dict.fromkeys(jobs, MODEL), dict.fromkeys(jobs, 1.0), [], reference=np.ones(9, np.float32))
+        return aggregator.finish(partial, step, TERMS)
 
 
 @every_aggregator

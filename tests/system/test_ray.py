@@ -51,6 +51,7 @@ def test_the_number_of_actors_changes_no_byte():
         {"rounds": 3, **{section: f"{MODELS}:{name}" for section, name in OWN_PARTS.items()}},
     ]
     cases += [{**base, "compression": "none", **method} for method in PERSONAL]
+    cases += [{**base, "compression": "none", **method} for method in GUARDED]
     cases += [{**short_run(task), **GUIDED} for task in TASKS]
     cases += [{**short_run("table"), "task.loss": smoothed, "task.metrics": [margin], "local.transform": noisy}]
     records = [[record_of(train({**case, "runtime.actors": count})) for case in cases] for count in (0, 1, 2)]
@@ -67,8 +68,16 @@ PERSONAL = [
     {"personal": {"kind": "keep", "names": "5"}, "algorithm": "moon", "schedule": "fedasync"},
 ]
 
+PRIVATE = {"noise": 1, "repeatable": True}
+GUARDED = [
+    {"privacy": {"kind": "client", "clip": "adaptive", **PRIVATE}, "aggregator": "secure", "model.norm": "group"},
+    {"privacy": {"kind": "sample", **PRIVATE}, "aggregator": "clipped", "schedule": "fedbuff", "model.norm": "group"},
+    {"aggregator": "secure", "attack": "backdoor"},
+    {"aggregator": {"kind": "fltrust", "mix": "buckets"}, "attack": "alie"},
+]
 
-@pytest.mark.parametrize("method", PERSONAL, ids=str)
+
+@pytest.mark.parametrize("method", PERSONAL + GUARDED, ids=str)
 def test_neither_actors_nor_a_killed_server_change_a_byte_of_any_clients_model(method):
     import ray
 
@@ -83,7 +92,8 @@ def test_neither_actors_nor_a_killed_server_change_a_byte_of_any_clients_model(m
     base = {"model": f"{MODELS}:noisy", "rounds": 4, "clients": 8, "clients_per_round": 4, "devices.dropout": 0.1}
     settings = {**base, **method, "runtime.stack": 2, "runtime.checkpoint_seconds": 0}
     wanted = all_of(train(settings))
-    assert wanted[1] and all_of(train({**settings, **ON_RAY}, on_round=kill)) == wanted
+    assert bool(wanted[1]) == ("personal" in method)
+    assert all_of(train({**settings, **ON_RAY}, on_round=kill)) == wanted
 
 
 @pytest.mark.parametrize("method", [{"algorithm": "feddyn"}, {"schedule": "fedasync"}], ids=str)

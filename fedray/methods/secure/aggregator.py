@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from fedray.base.errors import InputError
 from fedray.base.parts import BadKey, Need
 from fedray.base.secrecy import KEY_BYTES
-from fedray.methods.aggregators import Aggregator, WeightedMean
+from fedray.methods.aggregators import Aggregator, Partial, Terms, Update, WeightedMean
 from fedray.methods.secure.fixed_point import EXPONENTS
 from fedray.methods.secure.participant import BOX_BYTES
 from fedray.methods.secure.ring import Ring
@@ -34,9 +34,13 @@ class Secure(WeightedMean):
     threshold: PositiveInt | None = Field(None, description="t of k shares give a secret back. Default: over half.")
 
     keeps_updates = True
-    # Sealed updates are listed. `server/secure.py` turns the list into the sums that `finish` takes.
-    add = Aggregator.add
-    merge = Aggregator.merge
+
+    def add(self, partial: Partial, update: Update, discount: float, terms: Terms) -> None:
+        """Sealed updates are listed. `server/secure.py` turns the list into the sums that `finish` takes."""
+        Aggregator.add(self, partial, update, discount, terms)
+
+    def merge(self, partial: Partial, other: Partial) -> None:
+        Aggregator.merge(self, partial, other)
 
     @model_validator(mode="after")
     def _threshold_has_neighbours(self) -> Self:

@@ -36,3 +36,16 @@ class Attending(nn.Module):
     def forward(self, x):
         tokens = torch.cat([self.token.expand(len(x), -1, -1), self.patches(x).flatten(2).mT], dim=1)
         return self.head(self.layers(tokens + self.places)[:, 0])
+
+
+def fedavg_cnn(channels, classes, norm=nn.Identity):
+    """This is the CNN of the FedAvg paper (McMahan et al., 2017)."""
+    layers = []
+    for before, after in ((channels, 32), (32, 64)):
+        layers += [nn.Conv2d(before, after, 5, padding=2), norm(4, after), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, classes)]
+    return nn.Sequential(*(layer for layer in layers if not isinstance(layer, nn.Identity)))
+
+
+def fedavg_cnn_normed(channels, classes):
+    return fedavg_cnn(channels, classes, nn.GroupNorm)

@@ -117,7 +117,9 @@ class Aggregator(Part):
         products = updates.with_row(vector).products()
         lengths = np.sqrt(np.diag(products)[:-1]) + 1e-30
         cosines = products[:-1, :-1] / lengths / lengths[:, None]
-        shares = (np.linalg.lstsq(cosines, products[-1, :-1] / lengths)[0] / lengths).clip(min=0)
+        # Where the updates are not independent, the shares stay as near the weighting's as they can.
+        unexplained = products[-1, :-1] - products[:-1, :-1] @ updates.weights
+        shares = (updates.weights + np.linalg.lstsq(cosines, unexplained / lengths, 1e-10)[0] / lengths).clip(min=0)
         return Combination(vector, shares / max(1, shares.sum()))
 
     def add(self, partial: Partial, update: Update, discount: float, terms: Terms) -> None:

@@ -144,7 +144,7 @@ class _Recorder(TorchFunctionMode):
         read = [id(value) for value in tree_leaves((args, kwargs)) if id(value) in self.trained]
         if not read or not any(isinstance(value, Tensor) for value in tree_leaves(result)):
             return result
-        if func not in _LAYERS or not self.used.isdisjoint(read) or not result.requires_grad:
+        if func not in _LAYERS or not self.used.isdisjoint(read):
             raise NeedsLoop
         gradients_of, names = _LAYERS[func]
         given = dict(zip(names, args)) | (kwargs or {})

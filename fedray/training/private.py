@@ -1,7 +1,6 @@
 """DP-SGD takes Poisson batches, clips each example's gradient, and adds noise to their sum (Abadi et al., 2016)."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,7 +51,7 @@ class PrivateGradients:
         parts = noise.to(self.feed.device).split(self.sizes)
         totals = {parameter: part.view(parameter.shape) for parameter, part in zip(self.parameters, parts)}
         if len(batch):
-            self.add_clipped(batch, rng, local, totals, 1 / expected)
+            self.add_clipped(batch, rng.spawn(1)[0], local, totals, 1 / expected)
         for parameter, total in totals.items():
             parameter.grad = total
 
@@ -81,4 +80,4 @@ class PrivateGradients:
     def _steps(self, rows: np.ndarray, rng: np.random.Generator, local: Local, size: int) -> list[StepRows]:
         """Draw the rows' augmentations, in batches of a size."""
         once = local.model_copy(update={"batch_size": size, "epochs": 1, "steps": None})
-        return list(itertools.islice(self.feed.steps([rows], [rng], once), len(rows)))
+        return list(self.feed.steps([rows], [rng], once))

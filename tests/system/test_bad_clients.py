@@ -43,7 +43,7 @@ def test_colluders_forge_from_the_steps_honest_updates_and_a_rule_of_ones_own_se
     settings = small(attack={"kind": "ipm", "factor": 0.5}, rounds=2, **{"partition": "quantity"})
     own, mean = train({**settings, "aggregator": Watching}), train(settings)
     torch.testing.assert_close(own.model.state_dict(), mean.model.state_dict(), atol=1e-5, rtol=1e-4)
-    assert own["bad_weight"] > 0
+    assert own["bad_weight"] == pytest.approx(mean["bad_weight"], abs=1e-3)
     for clients, deltas in seen:
         for bad in deltas[clients < 2]:
             np.testing.assert_allclose(bad, -0.5 * deltas[clients >= 2].mean(axis=0), atol=1e-6)

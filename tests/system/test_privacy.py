@@ -167,7 +167,7 @@ class Sequence(nn.Module):
 
 
 def convolutional():
-    first = [nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+    first = [nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(), nn.MaxPool2d(2)]
     second = [nn.Conv2d(4, 6, (2, 3), (1, 2), (1, 2), 2, groups=2), nn.Tanh(), nn.Conv2d(6, 40, 2, 2, bias=False)]
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(80, 3))
 
@@ -194,6 +194,8 @@ def test_each_examples_clipped_gradient_is_opacuss(build, may_batch):
     clip = norms.median().item()
     wanted *= (clip / norms).clamp(max=1)[:, None]
 
+    for layer in model.modules():  # Opacus cannot follow this, and fedray must.
+        layer.inplace = True
     examples = Split(inputs.numpy(), np.arange(6), labels.numpy())
     feed = Feed(Classification(), examples, examples.values, lambda batch: batch, torch.device("cpu"))
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -32,7 +32,7 @@ def test_the_noise_spends_the_budget_in_the_ledger_that_spends_most():
 def test_the_noise_is_gaussian_and_follows_its_key_alone():
     secret = Secret.of_seed(0)
     noise, again, other = (one.normal(3, np.empty(400_001, np.float32)) for one in (secret, secret, secret.derive("")))
-    assert stats.kstest(noise, "norm", (0, 3)).pvalue > 0.01 and np.array_equal(noise, again)
+    assert stats.kstest(noise / 3, "norm").pvalue > 0.01 and np.array_equal(noise, again)
     for first, second in ((noise, other), (noise[:32768], noise[32768:65536]), (noise[:65536], noise[65536:131072])):
         assert abs(np.corrcoef(first, second)[0, 1]) < 0.02 and abs(np.corrcoef(first**2, second**2)[0, 1]) < 0.02
     assert secret.key.hex() not in repr(secret) and repr(secret.key) not in repr(secret)

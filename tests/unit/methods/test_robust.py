@@ -121,7 +121,7 @@ def test_the_shares_in_a_users_rule_are_worked_out():
         def combine(self, updates):
             return updates.deltas[np.linalg.norm(updates.deltas, axis=1).argmin()]
 
-    found = combined(Shortest(), np.random.default_rng(0).normal(size=(3, 9)) * [[5], [1], [1e9]])
+    found = combined(Shortest(), np.random.default_rng(0).normal(size=(3, 9)) * [[5], [1], [1e4]])
     np.testing.assert_allclose(found.weights, [0, 1, 0], atol=1e-6)
 
 

@@ -80,7 +80,9 @@ def rules(fashion, blood, scratch):
         rule = AGGREGATORS.kinds[kind]()
         ours = peer_rules.seconds(lambda rule=rule, updates=updates: rule.combination(updates, None))
         others = [times.get(kind, np.inf) for times in theirs.values()]
-        print(f"| {kind} | {ours:.3g} s | {others[0]:.3g} s | {others[1]:.3g} s | {min(others) / ours:.1f}× |", flush=True)
+        print(
+            f"| {kind} | {ours:.3g} s | {others[0]:.3g} s | {others[1]:.3g} s | {min(others) / ours:.1f}× |", flush=True
+        )
 
 
 def attacked(fashion, blood, scratch):

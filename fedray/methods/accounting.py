@@ -13,7 +13,15 @@ import numpy as np
 
 from fedray.base.errors import InputError
 
-ORDERS = np.array([*np.arange(11, 30) / 10, *np.arange(60, 220) / 20, *np.arange(44, 100) / 4, *range(25, 64), *(2 ** np.arange(6, 10.1, 0.25)).round()])
+ORDERS = np.array(
+    [
+        *np.arange(11, 30) / 10,
+        *np.arange(60, 220) / 20,
+        *np.arange(44, 100) / 4,
+        *range(25, 64),
+        *(2 ** np.arange(6, 10.1, 0.25)).round(),
+    ]
+)
 LEAST_NOISE = 0.05
 _MOST_NOISE = 1e4
 _MOST_EXACT_RATES = 24

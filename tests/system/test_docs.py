@@ -27,8 +27,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_commands_of_the_running_page_work_in_order():
-    for line in blocks("docs/running.md", "sh")[0].splitlines():
+@pytest.mark.parametrize("page", ["running", "privacy"])
+def test_the_commands_of_a_page_work_in_order(page):
+    for line in blocks(f"docs/{page}.md", "sh")[0].splitlines():
         _, verb, *arguments = shlex.split(line)
         cli(verb, *arguments, *["runtime.actors=0", "tracking.report=false"] * (verb == "run"))
 
@@ -40,6 +41,6 @@ def test_the_yaml_examples_are_valid():
 
 
 def test_the_python_examples_run():
-    pages = ("python", "tasks", "personal", "study-design")
+    pages = ("python", "tasks", "personal", "study-design", "robustness")
     program = "\n".join(block for page in pages for block in blocks(f"docs/{page}.md", "python"))
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

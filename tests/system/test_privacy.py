@@ -160,7 +160,12 @@ class Tokens(nn.Module):
 class Sequence(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner, self.norm, self.wide, self.head = nn.Linear(8, 4), nn.LayerNorm(4), nn.Linear(4, 300), nn.Linear(300, 3)
+        self.inner, self.norm, self.wide, self.head = (
+            nn.Linear(8, 4),
+            nn.LayerNorm(4),
+            nn.Linear(4, 300),
+            nn.Linear(300, 3),
+        )
 
     def forward(self, images):
         return self.head(self.wide(self.norm(self.inner(images.flatten(1, 2)))[:, :2]).tanh().mean(1))

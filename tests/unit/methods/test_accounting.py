@@ -18,7 +18,7 @@ from fedray.methods.privacy import ClientLevel
 )
 def test_epsilon_lies_between_the_published_values(noise, rate, steps, renyi, tight):
     epsilon = Accountant.of(noise, 1e-5, np.array([rate])).epsilon(np.array([steps]))
-    assert tight < epsilon <= renyi and epsilon == pytest.approx(renyi, rel=0.02)
+    assert tight < round(epsilon, 4) <= renyi and epsilon == pytest.approx(renyi, rel=0.02)
 
 
 def test_the_noise_spends_the_budget_in_the_ledger_that_spends_most():

@@ -39,3 +39,23 @@ def test_volumes_to_segment():
             Path("set", folder).mkdir(parents=True, exist_ok=True)
             nibabel.Nifti1Image(voxels, np.eye(4)).to_filename(f"set/{folder}/{row}.nii.gz")
     check({"data": "set", "clients": 2})
+
+
+PRIVATE = {"noise": 1, "repeatable": True}
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"personal": "fedbn", "partition.shift": 0.5},
+        {"personal": "ditto", "attack": "backdoor", "aggregator": "fltrust"},
+        {"personal": "fedrep", "local.sam": 0.05},
+        {"personal": "finetune", "lora.aggregate": "exact"},
+        {"algorithm": "moon", "aggregator": "secure"},
+        {"privacy": {"kind": "client", **PRIVATE, "clip": 0.1}},
+        {"privacy": {"kind": "sample", **PRIVATE}},
+    ],
+    ids=str,
+)
+def test_a_method(method):
+    check({"data": save_blobs(), "clients": 3, **method})

@@ -22,7 +22,9 @@ from fedray.storage.folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / ".peers"
-PEER_PACKAGES = ("flwr[simulation]==1.42.0", "pfl==0.6.0")
+PEER_PACKAGES = ("flwr[simulation]==1.47.0", "multiprocess", "prv-accountant", "absl-py", "dm-tree")
+FOR_OLDER_PYTHONS = ("pfl==0.6.0", "dp-accounting<0.6")
+"""These declare no support for this Python, but are pure Python. What they need is among the others."""
 CORES = len(os.sched_getaffinity(0))
 NO_REPORTING = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -59,7 +61,9 @@ def install_peers():
     if not (PEERS / "bin/flwr").exists():
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
         (next(PEERS.glob("lib/*/site-packages")) / "shared.pth").write_text(sysconfig.get_path("purelib"))
-        subprocess.run([PEERS / "bin/pip", "install", "--quiet", *PEER_PACKAGES], check=True)
+        install = [PEERS / "bin/pip", "install", "--quiet"]
+        subprocess.run([*install, "--no-deps", "--ignore-requires-python", *FOR_OLDER_PYTHONS], check=True)
+        subprocess.run([*install, *PEER_PACKAGES], check=True)
 
 
 def spilled_files(tree):

@@ -316,14 +316,18 @@ class Worker:
 
         return self._trainers().on_fastest(fine_tune)
 
-    def _export_clients(self, request: ExportClients, weights: Weights) -> dict[int, bytes | None]:
+    def _export_clients(self, request: ExportClients, weights: Weights) -> dict[int, np.ndarray]:
         def state_of(model: Weights) -> dict[str, torch.Tensor]:
             with self._trainers().network.in_mode(Mode.TRAIN, model):
                 return export.state_of(self.model.module, self.setup.recipe)
 
         common = state_of(weights)
         models = ((client, self._model_of(client, personal, weights)) for client, personal in request.clients.items())
-        return {client: export.difference_file(state_of(own), common) for client, own in models if own is not weights}
+        contents = {
+            client: export.difference_file(state_of(own), common) for client, own in models if own is not weights
+        }
+        # Unlike bytes, an array reaches the server without being copied again.
+        return {client: np.frombuffer(content, np.uint8) for client, content in contents.items() if content}
 
     def _export(self, request: Export, weights: Weights) -> dict[str, bytes]:
         module = self.model.module

@@ -32,5 +32,4 @@ def _write_personal(experiment: Experiment, pool: Pool, folder: RunFolder, model
     folder.personal_file(0, None, is_best).parent.mkdir()
     for contents in own_models.ask(experiment, pool, models, clients, ExportClients):
         for client, content in contents.items():
-            if content:
-                files.write(folder.personal_file(client, names[client] if names else None, is_best), content)
+            files.write(folder.personal_file(client, names[client] if names else None, is_best), content.data)

@@ -38,14 +38,16 @@ def ask(
 def _groups(experiment: Experiment, models: Models, clients: list[int]) -> Iterable[Personal]:
     """The groups do not follow the number of workers, so that changes no bit."""
     most_clients = math.ceil(len(clients) / _CALLS)
-    tuned_bytes = 4 * experiment.layout.size if isinstance(experiment.settings.personal, FineTune) else 0
+    is_tuned = isinstance(experiment.settings.personal, FineTune)
+    # A model's file also has the idle entries that the vectors leave out.
+    own_bytes = 4 * (experiment.layout.trainable if is_tuned else experiment.personal.trainable)
     group: Personal = {}
     size = 0
     for client in clients:
         state = None if client == NOBODY else models.state_of(client)
         personal = None if state is None else ClientState(experiment.client_state, state).get("personal")
         group[client] = personal
-        size += tuned_bytes if personal is None else personal.nbytes
+        size += own_bytes if is_tuned or personal is not None else 0
         if len(group) == most_clients or size >= _BYTES_IN_A_CALL:
             yield group
             group = {}

@@ -40,7 +40,7 @@ def main(path, mode, rank, workers):
                 rows = torch.rand(len(labels)) < size / len(labels)
                 if rows.any():
                     optimiser.zero_grad()
-                    criterion(model(images[rows]), labels[rows]).backward()
+                    criterion(model(images[rows].flatten().view(-1, *images.shape[1:])), labels[rows]).backward()
                     optimiser.step()
         seconds.append(time.perf_counter() - began)
     print(json.dumps(seconds))

@@ -42,6 +42,8 @@ def write_predictions(folder: RunFolder, experiment: Experiment, store: DividedS
 
 def _owners(experiment: Experiment, store: DividedStore, split: str) -> np.ndarray:
     """Name each row's client. The last name, which is empty, is `NOBODY`'s."""
+    if split == "guide":  # The run's guide set may be another than the dataset's.
+        return np.full(len(store.dataset.splits[split]), "", object)
     roster = experiment.roster
     return np.array([*map(roster.name_of, range(len(roster.sizes))), ""], object)[store.owners(split)]
 

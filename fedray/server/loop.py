@@ -266,8 +266,9 @@ class Server:
         if state.rejections >= (1 if given_up else MAX_REJECTED_COHORTS * self.settings.cohort):
             return diverged(self.experiment, f"the last {state.rejections} updates were rejected as not finite")
         if given_up:
+            void = ", or in a void round" if isinstance(self.settings.aggregator, Secure) else ""
             return TrainingFailed(
-                f"No update was accepted in {empty_rounds} rounds: every job was late, lost or in a void round. Raise "
+                f"No update was accepted in {empty_rounds} rounds: every job was late or lost{void}. Raise "
                 "schedule.seconds, lower the devices' dropout, or keep clients online for longer; `fedray plan` shows "
                 "who is dropped."
             )

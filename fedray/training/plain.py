@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -35,8 +34,8 @@ class PlainTrainer(Trainer):
         with self.loaded([job.start], Mode.TRAIN) as model:
             optimiser = self._optimiser(job, local, lr)
             meter = _LossMeter(self.network.device)
-            steps = self._private_steps if job.noising else self._steps
-            for _ in itertools.takewhile(lambda _: wanted(), steps(job, model, optimiser, feed, local, meter)):
+            steps = (self._private_steps if job.noising else self._steps)(job, model, optimiser, feed, local, meter)
+            while wanted() and next(steps, False):
                 self.steps_taken += 1
             self._check_vectors_hold_the_model()
             end = self.network.weights()
@@ -44,7 +43,7 @@ class PlainTrainer(Trainer):
 
     def _steps(
         self, job: LocalJob, model: "_OwnModule", optimiser: Optimizer, feed: Feed, local: Local, meter: "_LossMeter"
-    ) -> Iterator[None]:
+    ) -> Iterator[bool]:
         algorithm, client = job.hooks or (FedAvg(), None)
         runner = StepRunner(self.network, job.start, model.outputs, watches_head=job.hooks is not None)
         for number, rows in enumerate(feed.steps([job.rows], [job.rng], local)):
@@ -56,12 +55,12 @@ class PlainTrainer(Trainer):
             with contextlib.nullcontext() if algorithm.is_built_in else model.departures:
                 loss = descend_sharpness_aware(step, algorithm.loss, local.sam) if local.sam else algorithm.step(step)
             meter.add(step, loss, scoring.count)
-            yield
+            yield True
         algorithm.end(step)
 
     def _private_steps(
         self, job: LocalJob, model: "_OwnModule", optimiser: Optimizer, feed: Feed, local: Local, meter: "_LossMeter"
-    ) -> Iterator[None]:
+    ) -> Iterator[bool]:
         """No loss is noted, since it would have no noise."""
         assert job.noising
         outputs = functools.partial(model.outputs, self.network.module)
@@ -69,7 +68,7 @@ class PlainTrainer(Trainer):
         for number in range(local.step_count(len(job.rows))):
             gradients.set_for_step(number, job.rows, job.rng, local)
             optimiser.step()
-            yield
+            yield True
 
     @contextlib.contextmanager
     def loaded(self, models: list[Weights], mode: Mode) -> Iterator["_OwnModule"]:

@@ -278,7 +278,7 @@ def test_an_own_task_trains_resumes_and_predicts():
     run = fedray.resume(train(settings).folder, {"rounds": 8}, quiet=True)
     frame = stays(400)
     assert (run.predict(frame)["output 0"] > frame["label"]).mean() == pytest.approx(0.9, abs=0.1)
-    assert [key for key in run if key.startswith("test_")] == ["test_loss"]
+    assert [key for key in run if key.startswith("test_")] == ["test_loss", "test_client_loss"]
 
 
 class Cautious(fedray.Regression):
@@ -296,7 +296,12 @@ class Cautious(fedray.Regression):
 def test_a_subclass_keeps_its_settings_to_predict_and_may_measure_less():
     run = train({"data": saved(stays()), "task": Cautious(tau=50), "clients": 2})
     assert run.predict(stays())["prediction"].min() > 50
-    assert [key for key in run if key.startswith("test_")] == ["test_mae", "test_loss"]
+    assert [key for key in run if key.startswith("test_")] == [
+        "test_mae",
+        "test_loss",
+        "test_client_mae",
+        "test_client_loss",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,8 @@ def test_a_table_model_predicts_on_a_frame_and_no_row_is_uploaded(local):
     assert steps(local, run_id, "val_error_days") == [1, 2]
     profile = json.loads(logged.inputs.dataset_inputs[0].dataset.profile)
     assert profile == {"task": "regression", "inputs": "table", "columns": ["age", "dose", "ward"]}
-    assert (run.folder / "predictions.csv").exists() and not list(Path("runs/mlflow-artifacts").rglob("*.csv"))
+    assert (run.folder / "predictions.csv").exists()
+    assert [path.name for path in Path("runs/mlflow-artifacts").rglob("*.csv")] == ["clients.csv"]
 
     model = load_model(local, f"runs:/{run_id}/model")
     columns = [(column.name, column.type.name) for column in model.metadata.signature.inputs]
@@ -325,7 +326,8 @@ def test_a_refused_upload_costs_only_itself_and_sync_sends_it_later(proxy, capsy
         fedray.sync("second")
     proxy.allow_all()
     fedray.sync("second")
-    assert artifacts(proxy.client, run.info.run_id) == {"config.yaml", "result.json", "details.json", "model"}
+    files = {"config.yaml", "result.json", "details.json", "clients.csv"}
+    assert artifacts(proxy.client, run.info.run_id) == {*files, "model"}
     proxy.uploads.clear()
     fedray.sync("second")
     assert proxy.uploads == [] and len(logged_models(proxy.client, run)) == 1

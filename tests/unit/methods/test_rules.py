@@ -7,9 +7,10 @@ import pytest
 from pytest import approx
 
 from fedray.base.layout import Layout, Slot
+from fedray.base.portions import Portion
 from fedray.base.vectors import Weights
 from fedray.methods import algorithms, optimisers
-from fedray.methods.aggregators import Mixing, Score, Terms, Update
+from fedray.methods.aggregators import Mixing, Score, Step, Terms, Update
 from fedray.methods.weighting import Candidate, FedVG, GuidePass
 from fedray.server import step as server_step
 from fedray.settings.loading import load
@@ -39,12 +40,18 @@ def step(settings, *updates, model=None, aggregator=None):
     model = model or GlobalModel(FIRST, vector(0, 0))
     terms = Terms(LAYOUT, settings.weighting.size_share)
     experiment = SimpleNamespace(
-        settings=settings, layout=LAYOUT, terms=terms, aggregator=aggregator or settings.aggregator
+        settings=settings,
+        layout=LAYOUT,
+        terms=terms,
+        aggregator=aggregator or settings.aggregator,
+        local=Portion.of(LAYOUT, ()),
+        exact_lora=None,
     )
     for one in updates:
         server_step.add(model, one, 1.0, experiment)
     jobs = [one.score.job for one in updates]
-    weights = server_step.step(model, dict.fromkeys(jobs, FIRST), dict.fromkeys(jobs, 1.0), experiment)
+    known = Step(model.weights, dict.fromkeys(jobs, FIRST), dict.fromkeys(jobs, 1.0), model.recent_scores)
+    weights = server_step.step(model, known, 0, experiment)
     return [*model.weights.parameters, *model.weights.buffers], list(weights.values())
 
 

@@ -19,8 +19,8 @@ QUIET = {"tracking.enabled": False}
 
 def label_skew(fashion, blood, scratch):
     """Twenty clients of Fashion-MNIST at Dirichlet 0.1 all train in each round."""
-    base = {**QUIET, "data": fashion, "partition.alpha": 0.1, "clients_per_round": 20, "model": "lenet"}
-    base |= {"rounds": 12, "evaluate.every": 12}
+    base = {**QUIET, "data": fashion, "partition.alpha": 0.1, "clients_per_round": 20}
+    base |= {"rounds": 15, "evaluate.every": 15, "local.lr": 0.1, "local.lr_schedule": "cosine"}
     methods = {kind: {"personal": kind} for kind in ("none", "local", "fedper", "fedrep", "ditto")}
     runs = fedray.compare({"output": "label-skew", "base": base, "methods": methods}, quiet=True).runs
     print(runs[["method", "test_client_accuracy", "worst_tenth_accuracy", "wall_seconds"]].to_string(), flush=True)

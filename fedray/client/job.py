@@ -150,7 +150,12 @@ class JobRunner:
         if not isinstance(method, Ditto):
             return []
         downloads = [job.download for job in jobs]
-        return self._further().pulled_toward(method, self._from_own_models(jobs), downloads, jobs[0].work.lr)
+        own = self._from_own_models(jobs)
+        models = self._further().pulled_toward(method, own, downloads, jobs[0].work.lr)
+        if not self.experiment.is_private:
+            return models
+        # These train without noise, so one that diverges must not get the update rejected. It stays as it was.
+        return [model if finite(model.parameters) else job.start for model, job in zip(models, own)]
 
     def _local_jobs(self, jobs: list[Job]) -> list[LocalJob]:
         """Each job starts from its download, with its client's local tensors in it. FedRep first trains those alone."""

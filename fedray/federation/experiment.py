@@ -17,7 +17,7 @@ from fedray.data.dataset import Dataset
 from fedray.data.store import DividedStore, Roster
 from fedray.federation import budget
 from fedray.federation.division import division_of
-from fedray.federation.fitting import check_own_rows, fitted
+from fedray.federation.fitting import check_own_rows, fitted, own_row_notes
 from fedray.methods.accounting import Accountant
 from fedray.methods.aggregators import Aggregator, Mixing, Terms
 from fedray.methods.exact_lora import ExactLora
@@ -30,6 +30,7 @@ from fedray.settings.schema import Settings, choices
 from fedray.tasks.task import Task
 from fedray.timing.availability import Hours
 from fedray.timing.devices import Fleet
+from fedray.timing.schedules import FedBuff
 from fedray.timing.timeline import Clock, Timeline
 from fedray.training.facts import ModelFacts
 from fedray.training.personal import LocalOnly
@@ -89,17 +90,18 @@ def prepare(settings: Settings, dataset: Dataset, first_format: int | None = Non
         guide, guide_notes = special_guide(settings.weighting, dataset, settings.data.root)
     store = DividedStore(dataset, division_of(settings, dataset, client_rows, guide))
     check_own_rows(settings, store)
+    roster = store.describe()
 
     recipe = Recipe.of(settings.model, settings.lora, seed, dataset.train.shape, settings.task, dataset.about())
     transform = settings.local.transform
     keeps_labels_aligned = dataset.task in ("segmentation", "language")
     setup = Setup(
         settings=settings,
-        roster=store.describe(),
+        roster=roster,
         recipe=replace(recipe, from_format_1=first_format == 1),
         fleet=settings.devices.fleet(clients, stream(seed, "devices")),
         hours=settings.availability.hours(clients, client_rows.names, stream(seed, "availability")),
-        notes=[*dataset.notes, *client_rows.notes, *guide_notes],
+        notes=[*dataset.notes, *client_rows.notes, *guide_notes, *own_row_notes(roster)],
         transform=Transform.of(transform, keeps_labels_aligned) if transform else None,
         secret=Secret.of_seed(seed) if getattr(settings.privacy, "repeatable", False) else Secret.drawn(),
     )
@@ -223,7 +225,6 @@ class Experiment(Setup):
         aggregator = self.settings.aggregator
         if not isinstance(aggregator, Secure):
             return Overhead(0, 0, exchanges=1)
-        aggregator.check(self.settings.cohort)
         finds_scale = not isinstance(self.settings.privacy, ClientLevel)
         return aggregator.overhead(self.settings.cohort, len(self.summed), finds_scale)
 
@@ -250,6 +251,8 @@ class Experiment(Setup):
             is_poisson=is_poisson,
             keeps_ledger=isinstance(settings.privacy, SampleLevel),
         )
+        schedule = settings.schedule
+        settings.aggregator.check(schedule.buffer if isinstance(schedule, FedBuff) else settings.cohort)
         settings.schedule.check(replace(timeline, clock=Clock(round=1)))
         return timeline
 

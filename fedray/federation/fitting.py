@@ -1,5 +1,6 @@
 """Some settings follow the data unless they are given, and some suit only one kind of it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from fedray.base import hub, references
@@ -8,7 +9,7 @@ from fedray.data import spelling
 from fedray.data.dataset import Dataset
 from fedray.data.own_rows import NOBODY
 from fedray.data.partitions import Partition, Sites
-from fedray.data.store import Store
+from fedray.data.store import Roster, Store
 from fedray.methods.privacy import ClientLevel, Private
 from fedray.models.settings import Model, suited_models
 from fedray.settings.loading import validate
@@ -77,6 +78,13 @@ def check_own_rows(settings: Settings, store: Store) -> None:
             f"evaluate.best_by: no client has validation rows of its own for {settings.evaluate.best_by}. Choose "
             f"{settings.evaluate.best_by.removeprefix(BY_CLIENT)}, or validate at the sites that train."
         )
+
+
+def own_row_notes(roster: Roster) -> Iterator[str]:
+    """Name the sites that train and will have no score of their own."""
+    for split, advice in (("val", " data.validation=whole keeps twice as many."), ("test", "")):
+        if lacking := [name for name, rows in zip(roster.client_names or (), roster.own_sizes[split]) if not rows]:
+            yield f"These sites have no {split} rows, and so no such score: {spelling.listed(lacking)}.{advice}"
 
 
 def _check_model(settings: Settings, dataset: Dataset) -> None:

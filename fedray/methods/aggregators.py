@@ -122,6 +122,9 @@ class Aggregator(Part):
         shares = (updates.weights + np.linalg.lstsq(cosines, unexplained / lengths, 1e-10)[0] / lengths).clip(min=0)
         return Combination(vector, shares / max(1, shares.sum()))
 
+    def check(self, count: int) -> None:
+        """Refuse a run whose steps, of up to so many updates, are too small for the rule."""
+
     def add(self, partial: Partial, update: Update, discount: float, terms: Terms) -> None:
         partial.scores.append(update.score)
         partial.updates.append(update)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from fedray.base.errors import InputError
 from fedray.base.parts import Need
 from fedray.base.vectors import Vector
 from fedray.methods.aggregators import Aggregator, Combination
@@ -18,7 +19,7 @@ _CLIPPINGS = 3
 
 
 class Robust(Aggregator):
-    bad: float = Field(0.2, ge=0, lt=0.5, description="The share of a step's updates to withstand.")
+    bad: float = Field(0.2, ge=0, lt=0.5, description="The share of a step's updates that `trimmed`, `krum` and `mix` allow for.")
     mix: Literal["none", "nearest", "buckets"] = Field(
         "none", description="First average each update with its nearest (Allouah et al., 2023), or in random pairs."
     )
@@ -27,8 +28,21 @@ class Robust(Aggregator):
     def rule(self, updates: Updates, bad: int, reference: Vector | None) -> Combination:
         """`bad` of the updates may be bad, which is less than half. The weights are those of the mixed rows."""
 
+    def bad_among(self, count: int) -> int:
+        return math.floor(round(self.bad * count, 9))
+
+    def is_the_mean_of(self, count: int) -> bool:
+        return False
+
+    def check(self, count: int) -> None:
+        if self.is_the_mean_of(count) or (self.mix == "nearest" and not self.bad_among(count)):
+            raise InputError(
+                f"aggregator: on {count} updates a step, {self.kind} with these keys is the plain mean. Raise "
+                "aggregator.bad, lower any aggregator.keep, or give a step more updates."
+            )
+
     def combination(self, updates: Updates, reference: Vector | None) -> Combination:
-        bad = math.floor(round(self.bad * len(updates), 9))
+        bad = self.bad_among(len(updates))
         if self.mix == "nearest":
             nearest = np.argsort(updates.squared_distances() - np.eye(len(updates)), kind="stable")
             mixing = np.zeros((len(updates),) * 2)
@@ -50,6 +64,9 @@ class Trimmed(Robust):
 
     kind: str = "trimmed"
 
+    def is_the_mean_of(self, count: int) -> bool:
+        return not self.bad_among(count)
+
     def rule(self, updates: Updates, bad: int, reference: Vector | None) -> Combination:
         return _trimmed_mean(updates, bad)
 
@@ -58,6 +75,9 @@ class Median(Robust):
     """Take each coordinate's median (Yin et al., 2018)."""
 
     kind: str = "median"
+
+    def is_the_mean_of(self, count: int) -> bool:
+        return count < 3
 
     def rule(self, updates: Updates, bad: int, reference: Vector | None) -> Combination:
         return _trimmed_mean(updates, (len(updates) - 1) // 2)
@@ -68,6 +88,9 @@ class Krum(Robust):
 
     kind: str = "krum"
     keep: PositiveInt | None = Field(None, description="How many to average. Default: all but the bad share.")
+
+    def is_the_mean_of(self, count: int) -> bool:
+        return (self.keep or count - self.bad_among(count)) >= count
 
     def rule(self, updates: Updates, bad: int, reference: Vector | None) -> Combination:
         count = len(updates)
@@ -82,6 +105,9 @@ class GeometricMedian(Robust):
     """Take the point with the least sum of distances, by Weiszfeld's iteration (Pillutla et al., 2022)."""
 
     kind: str = "geomedian"
+
+    def is_the_mean_of(self, count: int) -> bool:
+        return count < 3
 
     def rule(self, updates: Updates, bad: int, reference: Vector | None) -> Combination:
         apart = np.sqrt(updates.squared_distances())

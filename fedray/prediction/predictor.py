@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedray.base import hub, references
-from fedray.base.errors import InputError, suggest
+from fedray.base.errors import InputError
+from fedray.data.client_names import ClientFinder
 from fedray.data.settings import Data
 from fedray.models import building, lora, outputs
 from fedray.models.building import Preprocessing
@@ -97,15 +98,10 @@ class Predictor(ABC):
 def _own_tensors(folder: RunFolder, client: str | int, best: bool) -> dict[str, Tensor]:
     """A client is given by its site's name or by its number. One with no file uses the global model."""
     names = folder.client_names()
-    count = len(folder.read("partition.json"))
-    if names and isinstance(client, str) and (client in names or not client.isdecimal()):
-        if client not in names:
-            raise InputError(f"--client: no client is the site {client!r}. {suggest(client, names)}")
-        number = names.index(client)
-    elif str(client).isdecimal() and int(client) < count:
-        number = int(client)
-    else:
-        raise InputError(f"--client: {client!r} is not one of the clients 0 to {count - 1}.")
+    try:
+        number = ClientFinder(len(folder.read("partition.json")), names).number_of(str(client))
+    except LookupError as error:
+        raise InputError(f"--client: {error}") from None
     if "local_tensors" not in folder.about():
         return {}
     result = folder.read("result.json") if best else {}

@@ -32,7 +32,7 @@ class Criteria(NamedTuple):
     metrics: Mapping[str, Criterion]
     """All the runs measure these. The main one is first."""
     personalised: bool = False
-    """Whether in any of the runs a client has a model of its own."""
+    """Whether in any of the runs a client has a model of its own, and is tested with it."""
     private: bool = False
     """Whether all the runs are."""
     backdoored: bool = False
@@ -48,7 +48,7 @@ class Criteria(NamedTuple):
         shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
         return cls(
             metrics=shared,
-            personalised=any(run.personal.personalises for run in runs),
+            personalised=any(run.personal.personalises for run in runs) and not any(run.data.test_sites for run in runs),
             private=bool(runs) and all(isinstance(run.privacy, Private) for run in runs),
             backdoored=any(isinstance(run.attack, Backdoor) for run in runs),
         )

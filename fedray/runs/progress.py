@@ -156,7 +156,10 @@ def _planned_privacy(experiment: Experiment) -> dict[str, str]:
     spent = {"epsilon": epsilon, "delta": accountant.delta, "noise": accountant.noise}
     text = f"by the last round, {privacy_text(spent, privacy.kind, privacy.repeatable)}"
     if isinstance(privacy, ClientLevel) and not budget.gains_from_sampling(experiment):
-        text += " Secure rounds may be void here, so sampling gains nothing."
+        text += " Secure rounds may be void here, so sampling gains nothing, and a client's presence is not hidden."
+    sizes = experiment.roster.sizes
+    if accountant.delta * (len(sizes) if isinstance(privacy, ClientLevel) else sizes.max()) >= 1:
+        text += f" δ is so large that a whole {privacy.kind} could be given away. Lower privacy.delta."
     return {"Spends": text}
 
 

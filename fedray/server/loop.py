@@ -180,6 +180,7 @@ class Server:
                 played.losses.append((reply.results[job.serial].train_loss, self.experiment.roster.sizes[job.client]))
                 downloads[job.serial] = state.versions[job.version]
             else:
+                self.dispatcher.timeline.report_missing(job)
                 played.settled.append(event)
         if secure:
             state.model.partial = secure.opened(state.model, self.pool)

@@ -113,7 +113,7 @@ class RunFolder:
 
     def client_names(self) -> list[str] | None:
         """Clients that are sites have their sites' names."""
-        return self.read("checkpoint/run.json").get("client_names") if self.checkpoint.exists() else None
+        return self.read("checkpoint/run.json" if self.checkpoint.exists() else "model.json").get("client_names")
 
     def personal_file(self, client: int, name: str | None, best: bool) -> Path:
         """This file has the tensors in which a client's model differs from the global one."""

@@ -76,6 +76,7 @@ def create(folder: RunFolder, experiment: Experiment, store: DividedStore) -> No
         about["bad_clients"] = bad_clients
     if personal.personalises:
         about["local_tensors"] = sorted(personal.local_tensors(model))
+        about["client_names"] = experiment.roster.client_names  # A folder may be handed on without its checkpoint.
     files.write_json(folder.path / "model.json", about)
     files.write(folder.path / "class_counts.json", json.dumps(experiment.roster.class_counts.as_json()))
     rows = [store.rows(client).tolist() for client in range(len(experiment.roster.sizes))]

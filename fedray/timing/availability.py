@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from fedray.base.errors import suggest
 from fedray.base.parts import Choice, Need, Part
+from fedray.data.client_names import ClientFinder
 from fedray.data.readers.tables import Row, Table
 
 MOST_SECONDS = 1e8
@@ -103,10 +103,14 @@ class Trace(Availability):
 
     def hours(self, clients: int, names: Sequence[str] | None, rng: np.random.Generator) -> Hours:
         table = Table(Path(self.path), ("client", "start", "end"), ())
-        numbers = {name: number for number, name in enumerate(names or ())}
+        finder = ClientFinder(clients, names)
         windows = defaultdict[int, list[tuple[int, int]]](list)
         for row in table.rows:
-            windows[_client(table, row, clients, numbers)].append(self._window(table, row))
+            try:
+                client = finder.number_of(row.cells["client"].strip().removesuffix(".0"))
+            except LookupError as error:
+                raise row.error(str(error)) from None
+            windows[client].append(self._window(table, row))
         last_end = max(end for own in windows.values() for _, end in own)
         period = round(self.repeat_seconds * _TICKS) if self.repeat_seconds else last_end
         joined = [(client, *window) for client in sorted(windows) for window in _joined(windows[client], period)]
@@ -123,18 +127,6 @@ class Trace(Availability):
                 f"{MOST_SECONDS:g}, and end after the start."
             )
         return round(start * _TICKS), round(end * _TICKS)
-
-
-def _client(table: Table, row: Row, clients: int, numbers: dict[str, int]) -> int:
-    given = row.cells["client"].strip()
-    if given in numbers:
-        return numbers[given]
-    if any(name.isdigit() for name in numbers) or (numbers and not given.isdigit()):
-        raise row.error(f"no client is the site {given!r}. {suggest(given, numbers)}")
-    client = table.number(row, "client")
-    if not client.is_integer() or not 0 <= client < clients:
-        raise row.error(f"client {client:g} is not one of 0 to {clients - 1}. Renumber it, or set clients.")
-    return int(client)
 
 
 def _joined(windows: list[tuple[int, int]], period: int) -> list[tuple[int, int]]:

@@ -153,7 +153,7 @@ class Asynchronous(Schedule):
         if not clock.jobs_started:
             for client in self._cohort(timeline):
                 timeline.start(client)
-            clock.vacancies = max(0, timeline.cohort - len(clock.in_flight)) if timeline.hours else 0
+            clock.vacancies = max(0, timeline.cohort - len(clock.in_flight)) if timeline.is_selective else 0
         lost_in_a_row = 0
         while clock.arrivals < clock.round * timeline.cohort:
             if job := timeline.next_ending(timeline.next_chance()):

@@ -21,7 +21,10 @@ class Clients:
     sizes: np.ndarray
     job_seconds: np.ndarray
     losses: np.ndarray
-    """This is the mean loss of a client's last accepted job, and is infinite before the first."""
+    """This is the mean loss of a client's last accepted job, and is infinite before the first.
+
+    After a job whose update did not come, it is at most the clients' median.
+    """
     rms_losses: np.ndarray
     """This is the root mean square of the losses of that job's examples."""
     last_rounds: np.ndarray

@@ -100,7 +100,7 @@ class Timeline:
         if self.hours and not self.hours.online(self.clock.now).any():
             self.clock.now = self.hours.next_opening(self.clock.now)
         rng = stream(self.seed, "cohort", self.clock.round)
-        if self._is_plain:
+        if not self.is_selective:
             clients = len(self.durations)
             count = rng.binomial(clients, self.cohort / clients) if self.is_poisson else self.cohort
             return sorted(rng.choice(clients, count, replace=False).tolist())
@@ -110,7 +110,7 @@ class Timeline:
         """Start a job on an idle client for each vacancy, as far as any are online."""
         while self.clock.vacancies:
             rng = stream(self.seed, "idle", self.clock.jobs_started)
-            chosen = [self._draw_idle(rng)] if self._is_plain else self._selected(1, rng)
+            chosen = self._selected(1, rng) if self.is_selective else [self._draw_idle(rng)]
             if not chosen:
                 return
             self.start(chosen[0])
@@ -125,10 +125,17 @@ class Timeline:
         if self.selection.reads_losses:
             self.clock.reports[:, job.client] = (loss, rms_loss, job.round)
 
+    def report_missing(self, job: Job) -> None:
+        """A client whose update did not come counts as a middling one at most, or a policy would pick it for ever."""
+        reports = self.clock.reports
+        if self.selection.reads_losses and (is_known := np.isfinite(reports[0])).any():
+            middling = np.median(reports[:2, is_known], axis=1)
+            reports[:, job.client] = (*np.minimum(reports[:2, job.client], middling), job.round)
+
     @property
-    def _is_plain(self) -> bool:
-        """Whether any client may be drawn, which takes a time that does not grow with their number."""
-        return self.hours is None and not self.selection.reads_losses
+    def is_selective(self) -> bool:
+        """Otherwise any client may be drawn, which takes a time that does not grow with their number."""
+        return self.hours is not None or self.selection.reads_losses
 
     def _selected(self, wanted: int, rng: np.random.Generator) -> list[int]:
         """Let the policy choose among the clients that are online and idle."""

@@ -104,6 +104,8 @@ class RunUploads:
         """Name the data, with a digest that is the same for runs on the same examples and splits. None is sent."""
         source = str(self.entry.params["data.name"])
         fingerprint = self.folder.read("checkpoint/run.json")["fingerprints"]["data"]
+        if "privacy" in self.folder.about():  # Someone who knew all other rows could test for one with the digest.
+            fingerprint = source
         dataset = Dataset(
             name=Path(source).name,
             digest=xxhash.xxh32_hexdigest(fingerprint.encode()),

@@ -180,7 +180,7 @@ def add_clipped_sum(
     with torch.no_grad():
         gradients = {}
         for (gradients_of, given), x, g in zip(recorder.calls, layer_inputs, output_gradients):
-            for name, make in zip(("weight", "bias"), gradients_of(x, g, given)):
+            for name, make in zip(("weight", "bias"), gradients_of(x.float(), g.float(), given)):
                 if id(given.get(name)) in recorder.trained:
                     gradients[given[name]] = make()
         norms = torch.stack([own.squared_norms() for own in gradients.values()]).sum(0).sqrt()

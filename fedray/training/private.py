@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedray.base.errors import InputError
 from fedray.base.secrecy import Secret
 from fedray.training.batches import StepRows
 from fedray.training.example_gradients import NeedsLoop, add_clipped_sum, clip_factors
@@ -50,8 +51,14 @@ class PrivateGradients:
         noise = torch.from_numpy(self.noising.secret.derive("step", number).normal(deviation, self.noise))
         parts = noise.to(self.feed.device).split(self.sizes)
         totals = {parameter: part.view(parameter.shape) for parameter, part in zip(self.parameters, parts)}
+        versions = [parameter._version for parameter in self.parameters]
         if len(batch):
             self.add_clipped(batch, rng.spawn(1)[0], local, totals, 1 / expected)
+        if versions != [parameter._version for parameter in self.parameters]:
+            raise InputError(
+                "privacy: sample would not cover this model, whose forward pass changes its own parameters, as an "
+                "Embedding with max_norm does. Remove that, or use privacy=client."
+            )
         for parameter, total in totals.items():
             parameter.grad = total
 

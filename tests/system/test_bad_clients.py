@@ -130,3 +130,8 @@ def test_what_an_aggregator_cannot_go_with_is_refused_by_name(aggregator, other)
 def test_an_attack_on_labels_needs_classes():
     assert "needs one class an example" in refusal({**short_run("regression"), "attack": "label_flip"})
     assert "needs images" in refusal({**short_run("table"), "attack": "backdoor"})
+
+
+@pytest.mark.parametrize("rule", ["trimmed", "krum", {"kind": "median", "mix": "nearest"}], ids=str)
+def test_a_rule_that_would_be_the_plain_mean_is_refused(rule):
+    assert "is the plain mean" in refusal({"aggregator": rule, "clients": 4, "model": "linear"})

@@ -3,13 +3,14 @@
 import copy
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import MODELS, ROOT, blobs, cli, model_bytes, record_of, refusal, save_blobs, train
+from helpers import MODELS, ROOT, blobs, cli, model_bytes, record_of, refusal, save_blobs, train, write_devices
 from safetensors.torch import load_file, save_file
 from sample_models import normed
 from task_files import patients, saved, short_run
@@ -420,3 +421,20 @@ def test_in_every_pair_each_choice_changes_the_result_or_the_pair_is_refused_by_
 def test_ditto_leaves_the_global_model_as_fedavg_has_it():
     settings = {"model": f"{MODELS}:noisy", "data": save_blobs(), "clients": 3, "compression": "topq"}
     assert model_bytes(train({**settings, "personal": "ditto"})) == model_bytes(train(settings))
+
+
+def test_a_number_means_the_site_of_that_number_even_in_a_folder_without_its_checkpoint():
+    run = train({"personal": "local", "model": "linear"}, data={"clients": {n: blobs(30, seed=n) for n in (1, 2, 10)}})
+    wanted = load_file(run.folder / "personal/0-01.safetensors")
+    shutil.rmtree(run.folder / "checkpoint")
+    for name in (1, "1", "01"):
+        torch.testing.assert_close(fedray.Run(run.folder).client_model(name).state_dict(), wanted)
+    with pytest.raises(fedray.InputError, match="no client is the site '0'"):
+        run.client_model(0)
+
+
+def test_a_policy_does_not_pick_clients_that_are_always_late_for_ever():
+    settings = {**write_devices([9] * 3 + [1] * 5, 8), "data": save_blobs(counts=(64, 24, 24)), "model": "linear"}
+    settings |= {"schedule": {"kind": "timeout", "seconds": 2}, "clients_per_round": 3, "rounds": 20}
+    run = train({**settings, "selection": {"kind": "power_of_choice", "candidates": 8}})
+    assert run.history["accepted"][5:].mean() > 1

@@ -323,3 +323,18 @@ def test_a_private_run_learns(level):
     privacy = {"kind": level, "epsilon": 8, "clip": 0.3, "repeatable": True}
     run = train({"model": "linear", "partition": "iid", "privacy": privacy, "rounds": 4, **crowd}, data=data)
     assert run["test_accuracy"] > 0.9 and json.loads((run.folder / "model.json").read_text())["privacy"] == level
+
+
+def test_a_forward_pass_that_changes_its_parameters_is_refused():
+    def renormed(channels, classes):
+        model = Tokens()
+        model.embedding.max_norm = 1.0
+        return model
+
+    with pytest.raises(fedray.InputError, match="changes its own parameters"):
+        train(private_run("sample"), model=renormed)
+
+
+def test_a_personal_model_that_diverges_gets_no_private_update_rejected_and_mixed_precision_runs():
+    run = train(private_run("sample", {"personal": {"kind": "ditto", "lam": 1e30}, "runtime.precision": "bfloat16"}))
+    assert set(run.events["status"]) == {"accepted"}

@@ -45,6 +45,22 @@ class _Line(NamedTuple):
     """Each row's patient has this place in the line."""
     strata: np.ndarray
     """The patient at each place has this class."""
+    sites: np.ndarray
+
+
+def _evenly_spaced(line: _Line, share: float) -> np.ndarray:
+    taken = np.diff(np.floor(np.arange(len(line.strata) + 1) * share + 0.5)) > 0
+    if share < 0.5:  # Training must not give up the only example of a class.
+        _, stratum, counts = np.unique(line.strata, return_inverse=True, return_counts=True)
+        taken &= counts[stratum] > 1
+    return taken
+
+
+def _passes_over_a_site(line: _Line, taken: np.ndarray, share: float) -> bool:
+    """Among small sites of one size, the spacing can miss the same site in every class."""
+    _, site_of_place, counts = np.unique(line.sites, return_inverse=True, return_counts=True)
+    given = np.bincount(site_of_place, taken)
+    return bool((((given == 0) | (given == counts)) & (counts * share >= (1 if share == 0.5 else 2))).any())
 
 
 @dataclass(frozen=True)
@@ -119,26 +135,31 @@ class Split:
         columns = {name: np.concatenate([getattr(split, name) for split in (self, *others)]) for name in names}
         return replace(self, **columns).take(np.argsort(columns["rows"]))  # type: ignore[arg-type]
 
-    def cut(self, share: float, purpose: str, seed: int = 0) -> tuple[Self, Self]:
+    def cut(self, share: float, purpose: str, seed: int = 0, spares_sites: bool = True) -> tuple[Self, Self]:
         """Give the rest, and a share that is stratified by class and site and keeps each patient on one side."""
-        patients = self._lined_up(stream(seed, purpose))
-        taken = np.diff(np.floor(np.arange(len(patients.strata) + 1) * share + 0.5)) > 0
-        if share < 0.5:  # Training must not give up the only example of a class.
-            _, stratum, counts = np.unique(patients.strata, return_inverse=True, return_counts=True)
-            taken &= counts[stratum] > 1
-        return self.take(~taken[patients.places]), self.take(taken[patients.places])
+        line = self._lined_up(stream(seed, purpose))
+        taken = _evenly_spaced(line, share)
+        if spares_sites and _passes_over_a_site(line, taken, share):
+            line = self._lined_up(stream(seed, purpose), by_site=True)
+            taken = _evenly_spaced(line, share)
+        return self.take(~taken[line.places]), self.take(taken[line.places])
 
     def folds(self, count: int, seed: int) -> np.ndarray:
         """Give each row its fold. The patients of each class and site are dealt to the folds in turn."""
         return self._lined_up(stream(seed, "folds")).places % count
 
-    def _lined_up(self, rng: np.random.Generator) -> _Line:
+    def _lined_up(self, rng: np.random.Generator, by_site: bool = False) -> _Line:
+        """`by_site` puts each site together, with its classes in an order of its own."""
         patients = np.arange(len(self)) if self.patients is None else self.patients
         _, first, patient_of_row = np.unique(patients, return_index=True, return_inverse=True)
         strata = self.strata[first]
         sites = np.zeros(len(first)) if self.sites is None else self.sites[first]
         order = np.lexsort((rng.permutation(len(first)), sites, strata))
-        return _Line(np.argsort(order)[patient_of_row], strata[order])
+        if by_site:
+            site_numbers = np.unique(sites, return_inverse=True)[1]
+            pairs, pair_of_patient = np.unique(np.stack([site_numbers, strata]), axis=1, return_inverse=True)
+            order = order[np.lexsort((rng.permutation(pairs.shape[1])[pair_of_patient][order], site_numbers[order]))]
+        return _Line(np.argsort(order)[patient_of_row], strata[order], sites[order])
 
     def contents(self) -> list[np.ndarray]:
         """List the arrays that decide a run's numbers."""

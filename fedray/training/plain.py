@@ -35,8 +35,16 @@ class PlainTrainer(Trainer):
             optimiser = self._optimiser(job, local, lr)
             meter = _LossMeter(self.network.device)
             steps = (self._private_steps if job.noising else self._steps)(job, model, optimiser, feed, local, meter)
+            stepped: list[bool] = []
+            optimiser.register_step_post_hook(lambda *_: stepped.append(True))
             while wanted() and next(steps, False):
                 self.steps_taken += 1
+            relies_on_it = local.clip or local.momentum or local.weight_decay or not job.correction.is_zero
+            if meter.examples and not stepped and (relies_on_it or local.optimizer != "sgd"):
+                raise InputError(
+                    "algorithm: its step never calls step.optimizer.step(), and so would ignore the optimiser's keys "
+                    "in local, local.clip and any correction. Call it, or remove those."
+                )
             self._check_vectors_hold_the_model()
             end = self.network.weights()
         return _OneJob(meter, job.start, end)

@@ -438,3 +438,12 @@ def test_a_policy_does_not_pick_clients_that_are_always_late_for_ever():
     settings |= {"schedule": {"kind": "timeout", "seconds": 2}, "clients_per_round": 3, "rounds": 20}
     run = train({**settings, "selection": {"kind": "power_of_choice", "candidates": 8}})
     assert run.history["accepted"][5:].mean() > 1
+
+
+def test_a_step_that_bypasses_the_optimiser_cannot_ignore_its_keys():
+    class Idle(fedray.Algorithm):
+        def step(self, step):
+            return step.task_loss
+
+    with pytest.raises(fedray.InputError, match="never calls step"):
+        train({"model": "linear", "algorithm": Idle, "local.momentum": 0.9})

@@ -105,3 +105,11 @@ def test_a_design_is_one_comparison_file_with_results_by_site(name, runs):
     assert len(result.runs) == runs and not result.failed
     assert (sites.groupby("method")["test_rows"].sum() == 300).all()
     assert "Test accuracy by site" in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize(("sites", "rows", "classes"), [(5, 100, 10), (4, 36, 3), (4, 125, 10), (10, 60, 2)])
+def test_small_sites_of_one_size_all_get_rows_of_every_split(sites, rows, classes):
+    frame = pd.DataFrame({"site": np.repeat(list("abcdefghij"[:sites]), rows), "x": np.arange(sites * rows) % 17 / 3})
+    splits = splits_of({"data": saved(frame.assign(label=[f"c{row % classes}" for row in frame.index]))})
+    assert all(len(set(split.sites)) == sites for split in splits.values())
+    assert len(set(splits["val"].labels)) == classes

@@ -60,7 +60,9 @@ def _with_lacking_splits[S: Split](given: Mapping[str, S], data: Data, noun: str
     notes = []
     for missing, share in (("test", TEST_SHARE), ("val", VAL_SHARE)):
         if missing not in splits:
-            splits["train"], splits[missing] = splits["train"].cut(share, missing, data.split_seed or 0, not data.legacy)
+            splits["train"], splits[missing] = splits["train"].cut(
+                share, missing, data.split_seed or 0, not data.legacy
+            )
             notes.append(f"No {missing} split was given, so {len(splits[missing]):,} training {noun} became one.")
     _check_filled(splits, data, noun)
     return splits, [*notes, *_emptied_sites(given["train"], splits["train"], noun)]

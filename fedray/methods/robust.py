@@ -19,7 +19,9 @@ _CLIPPINGS = 3
 
 
 class Robust(Aggregator):
-    bad: float = Field(0.2, ge=0, lt=0.5, description="The share of a step's updates that `trimmed`, `krum` and `mix` allow for.")
+    bad: float = Field(
+        0.2, ge=0, lt=0.5, description="The share of a step's updates that `trimmed`, `krum` and `mix` allow for."
+    )
     mix: Literal["none", "nearest", "buckets"] = Field(
         "none", description="First average each update with its nearest (Allouah et al., 2023), or in random pairs."
     )

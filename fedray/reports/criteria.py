@@ -48,7 +48,8 @@ class Criteria(NamedTuple):
         shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
         return cls(
             metrics=shared,
-            personalised=any(run.personal.personalises for run in runs) and not any(run.data.test_sites for run in runs),
+            personalised=any(run.personal.personalises for run in runs)
+            and not any(run.data.test_sites for run in runs),
             private=bool(runs) and all(isinstance(run.privacy, Private) for run in runs),
             backdoored=any(isinstance(run.attack, Backdoor) for run in runs),
         )

@@ -36,7 +36,7 @@ available_node_types:
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}
   gpu:
-    min_workers: 0
+    min_workers: 1 # A run needs a worker to start. This one is billed until `ray down`.
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
     node_config:

@@ -35,6 +35,8 @@ def with_patches(images: Tensor, patched: np.ndarray) -> Tensor:
     board = torch.from_numpy(1 - 2 * (np.indices(sides).sum(axis=0) % 2)).to(images)
     images = images.clone()
     rows = torch.from_numpy(np.flatnonzero(patched)).to(images.device)
-    corners = images[(..., *(slice(-side, None) for side in sides))]
+    corners = images
+    for axis, side in enumerate(sides, 2):
+        corners = corners.narrow(axis, -side, side)
     corners[rows] = board
     return images

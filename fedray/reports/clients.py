@@ -153,7 +153,7 @@ def tell_of_attack(page: Page, clients: Clients, backdoor: float | None) -> None
     if not clients.bad or not accepted.any():
         return
     text = (
-        f"The bad {'clients are' if clients.names else 'ones are'} {clients.named(range(clients.bad))}. They sent "
+        f"The attack came from {clients.named(range(clients.bad))}, which sent "
         f"{accepted[: clients.bad].sum() / accepted.sum():.0%} of the accepted updates, and got "
         f"{clients.bad_weight:.1%} of the weight."
     )

@@ -23,7 +23,7 @@ class Clients:
     losses: np.ndarray
     """This is the mean loss of a client's last accepted job, and is infinite before the first.
 
-    After a job whose update did not come, it is at most the clients' median.
+    After a job whose update did not come, it is the lowest of any client's.
     """
     rms_losses: np.ndarray
     """This is the root mean square of the losses of that job's examples."""

@@ -126,11 +126,10 @@ class Timeline:
             self.clock.reports[:, job.client] = (loss, rms_loss, job.round)
 
     def report_missing(self, job: Job) -> None:
-        """A client whose update did not come counts as a middling one at most, or a policy would pick it for ever."""
+        """A client whose update did not come gets the lowest loss known, or a policy would pick it for ever."""
         reports = self.clock.reports
         if self.selection.reads_losses and (is_known := np.isfinite(reports[0])).any():
-            middling = np.median(reports[:2, is_known], axis=1)
-            reports[:, job.client] = (*np.minimum(reports[:2, job.client], middling), job.round)
+            reports[:, job.client] = (*reports[:2, is_known].min(axis=1), job.round)
 
     @property
     def is_selective(self) -> bool:

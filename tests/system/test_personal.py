@@ -437,7 +437,7 @@ def test_a_policy_does_not_pick_clients_that_are_always_late_for_ever():
     settings = {**write_devices([9] * 3 + [1] * 5, 8), "data": save_blobs(counts=(64, 24, 24)), "model": "linear"}
     settings |= {"schedule": {"kind": "timeout", "seconds": 2}, "clients_per_round": 3, "rounds": 20}
     run = train({**settings, "selection": {"kind": "power_of_choice", "candidates": 8}})
-    assert run.history["accepted"][5:].mean() > 1
+    assert run.history["accepted"][5:].mean() > 1.5
 
 
 def test_a_step_that_bypasses_the_optimiser_cannot_ignore_its_keys():

@@ -336,5 +336,9 @@ def test_a_forward_pass_that_changes_its_parameters_is_refused():
 
 
 def test_a_personal_model_that_diverges_gets_no_private_update_rejected_and_mixed_precision_runs():
-    run = train(private_run("sample", {"personal": {"kind": "ditto", "lam": 1e30}, "runtime.precision": "bfloat16"}))
+    run = train(
+        private_run(
+            "sample", {"personal": {"kind": "ditto", "lam": 1e30, "epochs": 5}, "runtime.precision": "bfloat16"}
+        )
+    )
     assert set(run.events["status"]) == {"accepted"}

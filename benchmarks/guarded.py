@@ -1,19 +1,16 @@
 """Measure privacy, secure aggregation and robust rules, and print the tables of docs/benchmarks.md."""
 
-import argparse
-import contextlib
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import lockstep
 import numpy as np
 import peer_rules
 from against_itself import summary
-from harness import CORES, HERE, PEERS, install_peers, peer_environment, peer_job, run_fedray, run_peer
+from harness import CORES, HERE, PEERS, install_peers, peer_environment, peer_job, run_fedray, run_parts, run_peer
 from workloads import USER_MODELS, workloads
 
 import fedray
@@ -95,19 +92,5 @@ def attacked(fashion, blood, scratch):
     print(runs[["method", "test_accuracy", "bad_weight", "error"]].to_string(), flush=True)
 
 
-def main():
-    parts = {part.__name__: part for part in (client_level, sample_level, secure, rules, attacked)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    parser.add_argument("--fashion", type=Path, required=True, help="Fashion-MNIST as an .npz")
-    parser.add_argument("--blood", default="bloodmnist", help="a name or an .npz")
-    options = parser.parse_args()
-    data = [str(Path(name).resolve()) if Path(name).is_file() else name for name in (options.fashion, options.blood)]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        os.environ["FEDRAY_CACHE"] = scratch
-        for name in options.parts or parts:
-            parts[name](*data, scratch)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, client_level, sample_level, secure, rules, attacked)

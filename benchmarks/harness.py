@@ -1,5 +1,6 @@
 """Running fedray and its peers as users would, and measuring them from outside."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -159,3 +160,19 @@ def run_peer(peer, job, scratch):
     timing = timed([command], scratch, {**peer_environment(scratch), "PEER_WORKERS": workers})
     vars(timing).update(json.loads(job.with_suffix(".out").read_text()))
     return timing
+
+
+def run_parts(description, *functions, fashion=None):
+    """Call the parts that the command line names. A benchmark that gives no `fashion` must be given an .npz."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
+    form = "a name or an .npz" if fashion else "Fashion-MNIST as an .npz"
+    parser.add_argument("--fashion", default=fashion, required=not fashion, help=form)
+    parser.add_argument("--blood", default="bloodmnist", help="a name or an .npz")
+    options = parser.parse_args()
+    data = [str(Path(name).resolve()) if Path(name).is_file() else name for name in (options.fashion, options.blood)]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        os.environ["FEDRAY_CACHE"] = scratch
+        for name in options.parts or parts:
+            parts[name](*data, scratch)

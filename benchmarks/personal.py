@@ -1,15 +1,9 @@
 """Measure what personal models gain and cost, and print the tables of docs/benchmarks.md."""
 
-import argparse
-import contextlib
-import os
-import tempfile
-from pathlib import Path
-
 import lockstep
 import numpy as np
 from against_itself import summary
-from harness import run_fedray
+from harness import run_fedray, run_parts
 from workloads import workloads
 
 import fedray
@@ -53,19 +47,5 @@ def memory(fashion, blood, scratch):
     print(f"| Ditto, resnet18, 1,000 clients | {timing.peak_gb:.1f} GB | {timing.seconds:.0f} s |", flush=True)
 
 
-def main():
-    parts = {part.__name__: part for part in (label_skew, scanners, rounds, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    parser.add_argument("--fashion", default="fashionmnist", help="a name or an .npz")
-    parser.add_argument("--blood", default="bloodmnist")
-    options = parser.parse_args()
-    data = [str(Path(name).resolve()) if Path(name).is_file() else name for name in (options.fashion, options.blood)]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        os.environ["FEDRAY_CACHE"] = scratch
-        for name in options.parts or parts:
-            parts[name](*data, scratch)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, label_skew, scanners, rounds, memory, fashion="fashionmnist")

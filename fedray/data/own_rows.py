@@ -22,7 +22,7 @@ def _dealt(split: Split, train: Split, client_rows: ClientRows, rng: np.random.G
     holders = client_rows.owners
     trained = {label: holders[rows] for label, rows in grouped(train.strata).items()}
     owners = np.empty(len(split), np.int64)
-    for label, rows in grouped(_strata_as_in(train, split)).items():
+    for label, rows in grouped(split.strata_as_in(train)).items():
         # Evenly spaced picks among the sorted holders give each its share, to within one row.
         among = np.sort(trained.get(label, holders))
         picks = (np.arange(len(rows)) + rng.random()) * len(among) / len(rows)
@@ -35,11 +35,3 @@ def grouped(keys: np.ndarray) -> dict:
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(order, starts[1:])))
-
-
-def _strata_as_in(train: Split, split: Split) -> np.ndarray:
-    """Under several labels a row counts as the one that is rarest in training, as the partition counted it."""
-    if split.labels.ndim == 1:
-        return split.labels
-    rarest = np.where(split.labels, train.labels.sum(axis=0), np.inf).argmin(axis=1)
-    return np.where(split.labels.any(axis=1), rarest, -1)

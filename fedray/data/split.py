@@ -108,9 +108,13 @@ class Split:
     @property
     def strata(self) -> np.ndarray:
         """Each row has one class here: under several labels its rarest, or −1 for none."""
+        return self.strata_as_in(self)
+
+    def strata_as_in(self, counted: Split) -> np.ndarray:
+        """Give the strata that the rows have when a label's rarity is counted in another split."""
         if self.labels.ndim == 1:
             return self.labels
-        rarest = np.where(self.labels, self.labels.sum(axis=0), np.inf).argmin(axis=1)
+        rarest = np.where(self.labels, counted.labels.sum(axis=0), np.inf).argmin(axis=1)
         return np.where(self.labels.any(axis=1), rarest, -1)
 
     def class_counts(self, classes: int) -> np.ndarray:

@@ -55,7 +55,7 @@ def steps_taken(experiment: Experiment, clock: Clock) -> np.ndarray:
     if isinstance(experiment.settings.privacy, ClientLevel):
         return np.array([clock.round])
     local = experiment.settings.local
-    return clock.ledger * (local.steps or (local.epochs or 1) * -(-experiment.roster.sizes // local.batch_size))
+    return clock.ledger * np.array([local.step_count(size) for size in experiment.roster.sizes.tolist()])
 
 
 def gains_from_sampling(experiment: Experiment) -> bool:
